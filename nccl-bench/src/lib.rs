@@ -1,0 +1,7 @@
+//! Measures and diagnoses NCCL clusters.
+
+pub mod cluster;
+pub mod exit;
+pub mod gradients;
+pub mod launch;
+pub mod review;

@@ -1,0 +1,1 @@
+//! Bindings to NVIDIA NCCL, found and loaded at run time.

@@ -1,0 +1,1 @@
+//! Host-memory stand-ins for libcuda and libnccl, for tests without a GPU.

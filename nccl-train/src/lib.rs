@@ -1,0 +1,1 @@
+//! Data-parallel gradient exchange over NCCL, with compression.

@@ -1,0 +1,3 @@
+//! Safe NVIDIA NCCL collectives with deadlines.
+
+pub mod job;
