@@ -1,5 +1,6 @@
 //! Measures and diagnoses NCCL clusters.
 
+pub mod cli;
 pub mod cluster;
 pub mod exit;
 pub mod gradients;

@@ -1,0 +1,54 @@
+//! The command line: subcommands, and how errors become exit statuses.
+
+use std::io::Write;
+use std::process::ExitCode;
+
+use clap::{Parser, Subcommand};
+
+use crate::exit::{Exit, Failure};
+
+#[derive(Debug, Parser)]
+#[command(name = "nccl-bench", version, about)]
+struct Cli {
+    #[command(subcommand)]
+    command: Command,
+}
+
+#[derive(Debug, Subcommand)]
+enum Command {
+    /// Print a shell completion script
+    Completions { shell: clap_complete::Shell },
+}
+
+fn dispatch(command: Command) -> anyhow::Result<Exit> {
+    match command {
+        Command::Completions { shell } => {
+            let mut script = Vec::new();
+            let mut cli = <Cli as clap::CommandFactory>::command();
+            clap_complete::generate(shell, &mut cli, "nccl-bench", &mut script);
+            std::io::stdout().write_all(&script)?;
+            Ok(Exit::Fine)
+        }
+    }
+}
+
+/// Runs the program on the process's arguments.
+pub fn main() -> ExitCode {
+    let exit = match Cli::try_parse() {
+        Ok(cli) => dispatch(cli.command).unwrap_or_else(|error| {
+            let _ = writeln!(std::io::stderr(), "nccl-bench: {error:#}");
+            error
+                .downcast_ref::<Failure>()
+                .map_or(Exit::Failed, |failure| failure.exit)
+        }),
+        Err(error) => {
+            let _ = error.print();
+            if error.use_stderr() {
+                Exit::Usage
+            } else {
+                Exit::Fine
+            }
+        }
+    };
+    ExitCode::from(exit as u8)
+}

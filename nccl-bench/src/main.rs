@@ -1,0 +1,5 @@
+//! The `nccl-bench` program.
+
+fn main() -> std::process::ExitCode {
+    nccl_bench::cli::main()
+}
