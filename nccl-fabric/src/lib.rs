@@ -1,6 +1,15 @@
 //! Turns hosts, NCCL logs and benchmark results into findings.
+//!
+//! Nothing here needs a GPU, and nothing changes the host: a [`Finding`] carries its fix as text.
 
 #![forbid(unsafe_code)]
 
+mod finding;
 pub mod logs;
+mod render;
 pub mod results;
+mod topology;
+
+pub use finding::{Finding, FindingId, Severity, sort_findings};
+pub use render::{printable, render_findings};
+pub use topology::Topology;
