@@ -1,1 +1,53 @@
-//! Bindings to NVIDIA NCCL, found and loaded at run time.
+//! Bindings to NVIDIA NCCL's host API, found and loaded at run time. Building needs only Rust.
+//!
+//! ```no_run
+//! let nccl = nccl_sys::Library::load()?;
+//! println!("NCCL {} from {}", nccl.version(), nccl.path().display());
+//!
+//! let mut id = nccl_sys::ncclUniqueId { internal: [0; 128] };
+//! // SAFETY: `id` is writable.
+//! let status = unsafe { (nccl.functions().ncclGetUniqueId)(&mut id) };
+//! assert_eq!(status, nccl_sys::ncclResult_t::ncclSuccess);
+//! # Ok::<(), nccl_sys::LoadError>(())
+//! ```
+//!
+//! Types, constants and functions keep their C names. C enums are integer newtypes, because a
+//! newer library may return a value that this crate has not heard of.
+//!
+//! # Search order
+//!
+//! 1. The path given to [`Library::load_from`], or else `NCCL_RS_LIBRARY`. If it fails, nothing
+//!    else is tried.
+//! 2. `NCCL_HOME`, then `NCCL_HOME` as it was at build time.
+//! 3. The loader's path: `LD_LIBRARY_PATH` and `ldconfig`'s folders.
+//! 4. The active conda environment.
+//! 5. NVIDIA's pip wheel: on `PYTHONPATH`, in the active environment, beside a Python on `PATH`,
+//!    or among the user's packages. Python is never run.
+//! 6. `~/nccl/build`.
+
+#[macro_use]
+mod table;
+
+#[allow(missing_docs, nonstandard_style)]
+#[rustfmt::skip]
+mod bindings;
+mod dynamic;
+mod error;
+mod home;
+mod initializers;
+mod inspection;
+mod library;
+mod search;
+mod version;
+
+pub use bindings::*;
+pub use error::LoadError;
+pub use inspection::{GpuCode, Inspection, inspect};
+pub use library::Library;
+pub use version::Version;
+
+/// `NCCL_HOME` as it was when this crate was built.
+pub const BUILD_HOME: Option<&str> = option_env!("NCCL_SYS_BUILD_HOME");
+
+/// Whether the `ring` feature is on, so that only a library with subnet-aware routing loads.
+pub const RING: bool = cfg!(feature = "ring");
