@@ -1,3 +1,54 @@
-//! Development commands.
+//! Development commands: `cargo xtask --help`.
 
-fn main() {}
+mod bindings;
+mod bundle;
+mod nvrtc;
+mod ptx;
+mod wheel;
+mod workspace;
+
+use std::io::Write;
+
+use anyhow::Result;
+use clap::Parser;
+
+/// Development commands
+#[derive(Parser)]
+#[command(bin_name = "cargo xtask")]
+enum Task {
+    /// Regenerate nccl-sys's bindings from NVIDIA's header (needs libclang)
+    Bindings {
+        /// Fail if the committed file differs, and change nothing
+        #[arg(long)]
+        check: bool,
+    },
+    /// Compile every */kernels/*.cu to the PTX beside it
+    Ptx {
+        /// Fail if a committed file differs, and change nothing
+        #[arg(long)]
+        check: bool,
+    },
+    /// Gather the GPU tests and programs in a folder that runs without Rust
+    Bundle(bundle::Options),
+    /// Fetch one of NVIDIA's NCCL wheels, and print the NCCL_HOME for it
+    Nccl {
+        /// A release such as 2.28.9
+        #[arg(default_value = wheel::NEWEST_NCCL)]
+        version: String,
+        /// The major version of CUDA that the library is built for
+        #[arg(long, default_value_t = 13)]
+        cuda: u32,
+    },
+}
+
+fn main() -> Result<()> {
+    match Task::parse() {
+        Task::Bindings { check } => bindings::regenerate(check),
+        Task::Ptx { check } => ptx::regenerate(check),
+        Task::Bundle(options) => bundle::bundle(&options),
+        Task::Nccl { version, cuda } => {
+            let home = wheel::nccl(&version, cuda)?;
+            Ok(writeln!(std::io::stdout(), "{}", home.display())?)
+        }
+    }
+}
