@@ -88,7 +88,12 @@ impl JobBuilder {
         let joined = join::join(&request, self.address, env)?;
         let mailbox = Arc::new(Mailbox::new(&joined.members));
         let mesh = Mesh::start(rank, joined.links, mailbox.clone())?;
-        Ok(Job::new(rank, joined.members, mailbox, Transport::Tcp(mesh)))
+        Ok(Job::new(
+            rank,
+            joined.members,
+            mailbox,
+            Transport::Tcp(mesh),
+        ))
     }
 
     fn placement(&self, env: Env<'_>) -> Result<Placement, JobError> {

@@ -73,7 +73,8 @@ impl Job {
         let number = *calls;
         let stamp = Stamp { number, call };
         let message = [bytes, &number.to_le_bytes(), &call.to_le_bytes()].concat();
-        self.0.send_to_all(&Frame::Post(Lane::Collective, &message))?;
+        self.0
+            .send_to_all(&Frame::Post(Lane::Collective, &message))?;
 
         let mut parts = vec![Vec::new(); self.world_size()];
         let mut awaited: Vec<usize> = (0..self.world_size()).collect();
@@ -91,7 +92,10 @@ impl Job {
             }
             let now = Instant::now();
             let fault = state.fault();
-            if let Some(error) = awaited.iter().find_map(|&r| state.expect_more_from(r).err()) {
+            if let Some(error) = awaited
+                .iter()
+                .find_map(|&r| state.expect_more_from(r).err())
+            {
                 return Err(fault.filter(|_| error != JobError::Closed).unwrap_or(error));
             }
             let late = deadline.is_some_and(|deadline| now >= deadline);

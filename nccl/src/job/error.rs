@@ -63,7 +63,10 @@ pub enum JobError {
     TurnedAway { address: String, reason: String },
 
     /// `ranks` had not reached `operation` at the deadline.
-    #[error("timed out after {waited:.1?} waiting for {} in {operation}", name_ranks(ranks))]
+    #[error(
+        "timed out after {waited:.1?} waiting for {} in {operation}",
+        name_ranks(ranks)
+    )]
     #[non_exhaustive]
     Timeout {
         operation: &'static str,
@@ -72,7 +75,9 @@ pub enum JobError {
     },
 
     /// `rank` made another collective call than this rank.
-    #[error("rank {rank} called {theirs} where this rank called {ours}; all ranks must make the same calls in the same order")]
+    #[error(
+        "rank {rank} called {theirs} where this rank called {ours}; all ranks must make the same calls in the same order"
+    )]
     #[non_exhaustive]
     OutOfStep {
         rank: usize,
@@ -100,7 +105,9 @@ pub enum JobError {
     },
 
     /// A message is longer than [`MAX_MESSAGE`].
-    #[error("a message of {bytes} bytes is over the job's limit of {MAX_MESSAGE}; send bulk data through a communicator")]
+    #[error(
+        "a message of {bytes} bytes is over the job's limit of {MAX_MESSAGE}; send bulk data through a communicator"
+    )]
     #[non_exhaustive]
     TooLarge { bytes: usize },
 

@@ -152,7 +152,10 @@ impl Shared {
                 .chain([PollFd::new(&self.wake, PollFlags::IN)])
                 .collect();
             let linger = closed.map_or(pulse, |since| LINGER.saturating_sub(since.elapsed()));
-            wire::poll(&mut fds, pulse.saturating_sub(last_beat.elapsed()).min(linger));
+            wire::poll(
+                &mut fds,
+                pulse.saturating_sub(last_beat.elapsed()).min(linger),
+            );
             let mut ready: Vec<_> = fds.iter().map(|fd| !fd.revents().is_empty()).collect();
             if ready.pop() == Some(true) {
                 let _ = rustix::io::read(&self.wake, &mut [0; 8]);

@@ -1,1 +1,4 @@
-//! Tests of the channels that only the communicator uses.
+//! Tests of what the public interface does not reach: channels, and each launcher's variables.
+
+mod channels;
+mod launchers;

@@ -19,7 +19,10 @@ impl Incoming {
     pub fn read(&mut self, stream: impl Read, limit: usize) -> io::Result<Option<Vec<u8>>> {
         let mut stream = stream.take(0);
         loop {
-            let length = self.0.first_chunk().map(|n| u32::from_le_bytes(*n) as usize);
+            let length = self
+                .0
+                .first_chunk()
+                .map(|n| u32::from_le_bytes(*n) as usize);
             if length > Some(limit) {
                 return Err(io::Error::new(ErrorKind::InvalidData, "another protocol"));
             }
@@ -31,7 +34,10 @@ impl Incoming {
             stream.set_limit(lacking as u64);
             match stream.read_to_end(&mut self.0) {
                 Ok(read) if read < lacking => {
-                    return Err(io::Error::new(ErrorKind::UnexpectedEof, "connection closed"));
+                    return Err(io::Error::new(
+                        ErrorKind::UnexpectedEof,
+                        "connection closed",
+                    ));
                 }
                 Ok(_) => {}
                 Err(error) if error.kind() == ErrorKind::WouldBlock => return Ok(None),

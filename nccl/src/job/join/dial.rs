@@ -130,7 +130,12 @@ impl Dialler {
     pub fn fds(&self) -> Vec<BorrowedFd<'_>> {
         match &self.introduced {
             Some((_, connection)) => vec![connection.fd()],
-            None => self.targets.iter().flat_map(|t| &t.attempt).map(Connection::fd).collect(),
+            None => self
+                .targets
+                .iter()
+                .flat_map(|t| &t.attempt)
+                .map(Connection::fd)
+                .collect(),
         }
     }
 
@@ -146,7 +151,8 @@ impl Dialler {
                 None => groups.push((vec![place], outcome)),
             }
         }
-        let describe = |(places, outcome): &(Vec<String>, _)| format!("{}: {outcome}", places.join(", "));
+        let describe =
+            |(places, outcome): &(Vec<String>, _)| format!("{}: {outcome}", places.join(", "));
         groups.iter().map(describe).collect::<Vec<_>>().join("; ")
     }
 }
@@ -176,7 +182,8 @@ impl Target {
             Ok(None) if is_due => self.fail("no answer"),
             // Dialling a free local port can connect a socket to itself, which then holds the port.
             Ok(None) if attempt.stream.local_addr().ok() == Some(self.address) => {
-                let _ = rustix::net::sockopt::set_socket_linger(&attempt.stream, Some(Duration::ZERO));
+                let _ =
+                    rustix::net::sockopt::set_socket_linger(&attempt.stream, Some(Duration::ZERO));
                 self.fail("nothing listens");
             }
             Ok(None) => {}
@@ -201,7 +208,11 @@ impl Name {
     fn advance(&mut self) -> Option<Vec<SocketAddr>> {
         if self.lookup.is_none() && Instant::now() >= self.due {
             let host = self.host.clone();
-            let look_up = move || (host, 0).to_socket_addrs().map(|all| all.take(16).collect());
+            let look_up = move || {
+                (host, 0)
+                    .to_socket_addrs()
+                    .map(|all| all.take(16).collect())
+            };
             self.lookup = std::thread::Builder::new().spawn(look_up).ok();
         }
         let found = self.lookup.take_if(|thread| thread.is_finished())?.join();

@@ -99,7 +99,8 @@ impl<'a> Guest<'a> {
         }
         match self.gave_up {
             None if self.request.is_late() => {
-                self.host.say(&Message::GiveUp(self.request.began.elapsed()));
+                self.host
+                    .say(&Message::GiveUp(self.request.began.elapsed()));
                 self.gave_up = Some(Instant::now());
             }
             Some(since) if since.elapsed() >= LAST_WORD => {
@@ -122,7 +123,12 @@ impl<'a> Guest<'a> {
         let introduction = Message::Link { session, rank };
         let mut links: Vec<Option<Connection>> = cards.iter().map(|_| None).collect();
         let mut diallers: Vec<_> = (1..rank)
-            .map(|peer| (peer, Dialler::at(&self.routes(&cards[peer]), cards[peer].port)))
+            .map(|peer| {
+                (
+                    peer,
+                    Dialler::at(&self.routes(&cards[peer]), cards[peer].port),
+                )
+            })
             .collect();
         let mut reported: Option<(Instant, Vec<usize>)> = None;
         loop {
@@ -132,7 +138,10 @@ impl<'a> Guest<'a> {
                 None => {}
             }
             for (mut connection, message) in door.answer()? {
-                if let Message::Link { session: theirs, rank: peer } = message
+                if let Message::Link {
+                    session: theirs,
+                    rank: peer,
+                } = message
                     && theirs == session
                     && (rank + 1..cards.len()).contains(&peer)
                 {

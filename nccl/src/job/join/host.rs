@@ -66,7 +66,10 @@ pub(super) fn open(request: &Request, venue: &Venue) -> Result<Joined, JobError>
         challenge(request, &venue.job, &mut rivals)?;
         Request::pause(rivals.fds());
     }
-    Err(JobError::system(action, format!("{error}; choose another port")))
+    Err(JobError::system(
+        action,
+        format!("{error}; choose another port"),
+    ))
 }
 
 /// Fails if another rank 0 of the same job answers, which then fails too.
@@ -159,7 +162,9 @@ impl Host<'_> {
             };
             connection.say(&Message::TurnedAway(reason.to_owned()));
             let (rank, process) = (hello.rank, hello.card.member());
-            self.turned_away = Some(format!("a rank {rank} ({process}) was turned away: {reason}"));
+            self.turned_away = Some(format!(
+                "a rank {rank} ({process}) was turned away: {reason}"
+            ));
         }
         Ok(ours)
     }
@@ -263,8 +268,14 @@ impl Host<'_> {
         if !mute.is_empty() {
             return mute;
         }
-        let lacking = self.seated().flat_map(|guest| guest.lacking.iter().flatten());
-        lacking.copied().collect::<BTreeSet<_>>().into_iter().collect()
+        let lacking = self
+            .seated()
+            .flat_map(|guest| guest.lacking.iter().flatten());
+        lacking
+            .copied()
+            .collect::<BTreeSet<_>>()
+            .into_iter()
+            .collect()
     }
 
     fn missing(&self, ranks: Vec<usize>, waited: Duration) -> Refusal {
@@ -295,7 +306,10 @@ impl Host<'_> {
         let message = Message::Refused(refusal.clone());
         self.tell_all(&message);
         self.unseated.iter_mut().for_each(|c| c.say(&message));
-        let is_conflict = matches!(refusal, Refusal::Duplicate { .. } | Refusal::Disagreement { .. });
+        let is_conflict = matches!(
+            refusal,
+            Refusal::Duplicate { .. } | Refusal::Disagreement { .. }
+        );
         if let Some(mut door) = door.filter(|_| is_conflict) {
             let began = Instant::now();
             let mut told = 1 + self.seated().count() + self.unseated.len();

@@ -35,7 +35,8 @@ fn order(mut interfaces: Vec<(IpAddr, String)>, hint: Option<String>) -> Vec<IpA
 fn selects(hint: &str, name: &str) -> bool {
     let list = hint.trim_start_matches('^');
     let mut entries = list.trim_start_matches('=').split(',');
-    let listed = entries.any(|entry| name == entry || !list.starts_with('=') && name.starts_with(entry));
+    let listed =
+        entries.any(|entry| name == entry || !list.starts_with('=') && name.starts_with(entry));
     listed != hint.starts_with('^')
 }
 
@@ -63,7 +64,13 @@ mod tests {
         for hint in [None, Some("lo"), Some("=enp"), Some("nothing")] {
             assert_eq!(ordered(hint), unhinted, "{hint:?}");
         }
-        for hint in ["enp", "ib,enp1", "=enp1s0f1np1", "^eth,docker", "^=eth0,docker0"] {
+        for hint in [
+            "enp",
+            "ib,enp1",
+            "=enp1s0f1np1",
+            "^eth,docker",
+            "^=eth0,docker0",
+        ] {
             assert_eq!(ordered(Some(hint)), fabric_first, "{hint}");
         }
     }
