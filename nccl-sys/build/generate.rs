@@ -72,7 +72,6 @@ fn builder(source: &str) -> Builder {
             is_bitfield: false,
             is_global: false,
         })
-        .derive_partialeq(false)
         .parse_callbacks(Box::new(MacroTypes))
         .generate_comments(false)
         .formatter(Formatter::Prettyplease)

@@ -13,6 +13,9 @@ use memchr::memmem;
 
 use crate::version::Version;
 
+/// NCCL has well under a thousandth of this.
+const MAX_STRINGS: u64 = 1 << 30;
+
 /// One kind of GPU code in a library. The number is a compute capability: 121 for sm_121.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 #[non_exhaustive]
@@ -21,12 +24,17 @@ pub enum GpuCode {
     Sass(u32),
     /// PTX, which the driver compiles for this or any later GPU.
     Ptx(u32),
+    /// Code such as sm_120f, for this and later GPUs of the same major number.
+    Family(u32),
+    /// Code such as sm_120a, for this GPU alone.
+    Specific(u32),
 }
 
 impl GpuCode {
     fn runs_on(self, sm: u32) -> bool {
         match self {
-            Self::Sass(built) => built / 10 == sm / 10 && built <= sm,
+            Self::Specific(built) => built == sm,
+            Self::Sass(built) | Self::Family(built) => built / 10 == sm / 10 && built <= sm,
             Self::Ptx(built) => built <= sm,
         }
     }
@@ -37,6 +45,8 @@ impl fmt::Display for GpuCode {
         match self {
             Self::Sass(sm) => write!(f, "sm_{sm}"),
             Self::Ptx(sm) => write!(f, "compute_{sm}"),
+            Self::Family(sm) => write!(f, "sm_{sm}f"),
+            Self::Specific(sm) => write!(f, "sm_{sm}a"),
         }
     }
 }
@@ -104,6 +114,9 @@ pub fn inspect(path: &Path) -> io::Result<Inspection> {
         .map_err(damaged)?
         .copied();
     let strings = match rodata {
+        Some(section) if section.sh_size > MAX_STRINGS => {
+            return Err(invalid("it has over 1 GiB of constants, so it is not NCCL"));
+        }
         Some(section) => elf.section_data(&section).map_err(damaged)?.0,
         None => &[],
     };
@@ -135,6 +148,8 @@ fn banner_version(strings: &[u8]) -> Option<Version> {
 /// Walks a section of fat binaries, each a header and then one entry for each architecture.
 fn gpu_code(file: &File, start: u64, size: u64) -> io::Result<Vec<GpuCode>> {
     const MAGIC: u64 = 0xBA55_ED50;
+    const SPECIFIC: u64 = 1 << 20;
+    const FAMILY: u64 = 1 << 21;
     let field = |bytes: &[u8]| {
         bytes
             .iter()
@@ -143,15 +158,21 @@ fn gpu_code(file: &File, start: u64, size: u64) -> io::Result<Vec<GpuCode>> {
     };
     let malformed = || invalid("its GPU code is malformed");
     let end = start.checked_add(size).ok_or_else(malformed)?;
+    if end > file.metadata()?.len() {
+        return Err(malformed());
+    }
     let mut found = BTreeSet::new();
     let (mut at, mut binary_end) = (start, start);
-    let mut header = [0; 32];
+    let mut header = [0; 48];
     while end.saturating_sub(at) >= header.len() as u64 {
         file.read_exact_at(&mut header, at)?;
         let payload = field(&header[8..16]);
         let step = if at < binary_end {
             let sm = field(&header[28..32]) as u32;
+            let flags = field(&header[40..48]);
             found.extend(match field(&header[..2]) {
+                1 | 2 if flags & SPECIFIC != 0 => Some(GpuCode::Specific(sm)),
+                1 | 2 if flags & FAMILY != 0 => Some(GpuCode::Family(sm)),
                 1 => Some(GpuCode::Ptx(sm)),
                 2 => Some(GpuCode::Sass(sm)),
                 _ => None,

@@ -20,10 +20,23 @@
 //!    else is tried.
 //! 2. `NCCL_HOME`, then `NCCL_HOME` as it was at build time.
 //! 3. The loader's path: `LD_LIBRARY_PATH` and `ldconfig`'s folders.
-//! 4. The active conda environment.
-//! 5. NVIDIA's pip wheel: on `PYTHONPATH`, in the active environment, beside a Python on `PATH`,
-//!    or among the user's packages. Python is never run.
+//! 4. NVIDIA's pip wheel in the active virtual environment, then the active conda environment.
+//! 5. The wheel on `PYTHONPATH`, beside a Python on `PATH`, or among the user's or the system's
+//!    packages. Python is never run.
 //! 6. `~/nccl/build`.
+//!
+//! # Features
+//!
+//! - `ring` demands subnet-aware routing: the 3-node-ring fork, or NCCL 2.30.7 and newer. The
+//!   build fails if `NCCL_HOME` lacks it, and so does the load of any library that lacks it.
+//! - `bindgen` binds the header in `NCCL_HOME` as the module `header`, and fails the build if
+//!   that header disagrees with the committed bindings. It needs libclang.
+//!
+//! # For build scripts
+//!
+//! A direct dependant gets `DEP_NCCL_FLAVOUR` (`stock` or `ring`). When `NCCL_HOME` is set it also
+//! gets those that are known of `DEP_NCCL_HOME`, `DEP_NCCL_LIBRARY`, `DEP_NCCL_VERSION`,
+//! `DEP_NCCL_SUBNET_ROUTING` (`true` or `false`) and, with `bindgen`, `DEP_NCCL_HEADER`.
 
 #[macro_use]
 mod table;
@@ -33,6 +46,14 @@ mod table;
 mod bindings;
 mod dynamic;
 mod error;
+/// The header in `NCCL_HOME`, bound at build time. [`Library::header_functions`] has its functions.
+///
+/// The names at the crate's root stay as they are, so that this feature breaks no other crate.
+#[cfg(feature = "bindgen")]
+#[allow(missing_docs, nonstandard_style)]
+pub mod header {
+    include!(concat!(env!("OUT_DIR"), "/header.rs"));
+}
 mod home;
 mod initializers;
 mod inspection;

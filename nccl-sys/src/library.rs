@@ -1,6 +1,12 @@
+use std::env::consts::ARCH;
 use std::ffi::c_int;
-use std::fmt;
+use std::fs::File;
 use std::path::{Path, PathBuf};
+use std::{fmt, io};
+
+use elf::ElfStream;
+use elf::abi::{EM_AARCH64, EM_X86_64};
+use elf::endian::AnyEndian;
 
 use crate::{Functions, LoadError, RING, Version, dynamic, inspect, ncclResult_t, search};
 
@@ -40,7 +46,7 @@ impl Library {
     ///
     /// Fails if there is no such file.
     pub fn locate(explicit: Option<&Path>) -> Result<PathBuf, LoadError> {
-        search::locate(explicit)
+        search::Environment::current().locate(explicit)
     }
 
     fn open(file: PathBuf) -> Result<Self, LoadError> {
@@ -48,6 +54,8 @@ impl Library {
             path: file.clone(),
             reason,
         };
+        // The loader would crash the process on a file that is cut short.
+        ensure_loadable(&file).map_err(|error| unusable(error.to_string()))?;
         let handle = dynamic::open(&file).map_err(unusable)?;
         let path = dynamic::file_of(handle).map_err(unusable)?;
         let version = version_of(handle).ok_or_else(|| unusable("ncclGetVersion failed".into()))?;
@@ -95,6 +103,47 @@ impl Library {
     pub fn functions(&self) -> &Functions {
         &self.functions
     }
+
+    /// The functions of the header that was bound at build time. `None` if this library is of
+    /// another version than that header.
+    #[cfg(feature = "bindgen")]
+    pub fn header_functions(&self) -> Option<crate::header::Functions> {
+        if self.version.code() != crate::header::NCCL_VERSION_CODE {
+            return None;
+        }
+        // SAFETY: this is a loaded NCCL, and `handle` is never closed.
+        unsafe { crate::header::Functions::resolve(self.handle) }.ok()
+    }
+}
+
+fn ensure_loadable(file: &Path) -> io::Result<()> {
+    let file = File::open(file)?;
+    let length = file.metadata()?.len();
+    let damaged = |detail: &dyn fmt::Display| {
+        io::Error::other(format!(
+            "it is cut short or is not a shared library ({detail})"
+        ))
+    };
+    let elf = ElfStream::<AnyEndian, _>::open_stream(&file).map_err(|error| damaged(&error))?;
+    if elf
+        .segments()
+        .iter()
+        .any(|part| part.p_offset.saturating_add(part.p_filesz) > length)
+    {
+        return Err(damaged(&format_args!("it ends after {length} bytes")));
+    }
+    let native = if cfg!(target_arch = "aarch64") {
+        EM_AARCH64
+    } else {
+        EM_X86_64
+    };
+    // The loader's own words for this are "No such file or directory".
+    if elf.ehdr.e_machine != native && [EM_AARCH64, EM_X86_64].contains(&elf.ehdr.e_machine) {
+        return Err(io::Error::other(format!(
+            "it is for another processor than this {ARCH}"
+        )));
+    }
+    Ok(())
 }
 
 fn version_of(library: &libloading::Library) -> Option<Version> {
