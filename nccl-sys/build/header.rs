@@ -41,8 +41,8 @@ pub fn bind(home: Option<&Path>) -> Result<(), String> {
     let out = Path::new(&env::var_os("OUT_DIR").unwrap_or_default()).join("header.rs");
     fs::write(&out, &rust).map_err(|error| format!("cannot write {}: {error}", out.display()))?;
 
-    let (ours, theirs) = (abi(COMMITTED), abi(&rust));
-    for (item, found) in &theirs {
+    let ours = BTreeMap::from_iter(abi(COMMITTED));
+    for (item, found) in &abi(&rust) {
         if let Some(expected) = ours.get(item).filter(|expected| *expected != found) {
             return Err(format!(
                 "{name} disagrees with nccl-sys about {item}: it has `{found}`, not `{expected}`. \
@@ -54,7 +54,7 @@ pub fn bind(home: Option<&Path>) -> Result<(), String> {
 }
 
 /// Each function's signature without its arguments' names, and each field of `ncclConfig_t`.
-fn abi(rust: &str) -> BTreeMap<String, String> {
+fn abi(rust: &str) -> Vec<(String, String)> {
     let functions = rust.lines().filter_map(|line| {
         let declaration = ["required fn ", "optional fn "]
             .iter()

@@ -85,16 +85,12 @@ impl Nvrtc {
         let get_text = unsafe { self.library.get::<GetText>(getter) }?;
         let mut size = 0;
         // SAFETY: `program` is live and `size` is writable.
-        ensure!(
-            unsafe { get_size(program, &mut size) } == 0,
-            "{getter}Size failed"
-        );
+        let status = unsafe { get_size(program, &mut size) };
+        ensure!(status == 0, "{getter}Size failed");
         let mut bytes = vec![0; size];
         // SAFETY: `bytes` has the size that NVRTC asked for.
-        ensure!(
-            unsafe { get_text(program, bytes.as_mut_ptr()) } == 0,
-            "{getter} failed"
-        );
+        let status = unsafe { get_text(program, bytes.as_mut_ptr()) };
+        ensure!(status == 0, "{getter} failed");
         Ok(CStr::from_bytes_until_nul(&bytes)?
             .to_string_lossy()
             .into_owned())
