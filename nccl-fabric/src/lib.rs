@@ -5,6 +5,7 @@
 #![forbid(unsafe_code)]
 
 mod finding;
+pub mod hosts;
 pub mod logs;
 mod render;
 pub mod results;

@@ -1,0 +1,74 @@
+//! What is known of the NCCL library that a host would load.
+
+use std::fmt;
+
+use serde::{Deserialize, Serialize};
+
+/// An NCCL release: major, minor and patch.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct Release(pub u32, pub u32, pub u32);
+
+impl Release {
+    pub(super) const ARM_HANG_FIXED: Self = Self(2, 29, 3);
+    /// Takes home from `$HOME`, and strips carriage returns from `nccl.conf`.
+    pub(super) const NEW_CONF_READER: Self = Self(2, 30, 3);
+    pub(super) const SUBNET_ROUTING: Self = Self(2, 30, 7);
+}
+
+impl fmt::Display for Release {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}.{}.{}", self.0, self.1, self.2)
+    }
+}
+
+/// Facts about a libnccl. `None` is unknown.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
+#[non_exhaustive]
+pub struct Library {
+    /// Where it is on its host.
+    pub path: String,
+    /// Its release.
+    pub version: Option<Release>,
+    /// Whether it reads `NCCL_IB_SUBNET_AWARE_ROUTING`.
+    pub subnet_routing: Option<bool>,
+    /// Whether it has the patch for switchless rings.
+    pub switchless: Option<bool>,
+    /// Whether it holds code that the host's GPU can run.
+    pub runs_on_gpu: Option<bool>,
+    /// The GPU architectures that it was built for, such as `sm_90`.
+    pub architectures: Vec<String>,
+}
+
+impl Library {
+    /// The little that the file's name in `/proc/self/maps` tells.
+    pub(super) fn from_maps(maps: &str) -> Option<Self> {
+        let (path, suffix) = maps.lines().find_map(|line| {
+            let path = line[line.find('/')?..].trim_end();
+            Some((path, path.rsplit('/').next()?.strip_prefix("libnccl.so")?))
+        })?;
+        let numbers: Vec<u32> = suffix.split('.').filter_map(|n| n.parse().ok()).collect();
+        let version = match numbers[..] {
+            [major, minor, patch] => Some(Release(major, minor, patch)),
+            _ => None,
+        };
+        // A fork has subnet routing under an older number, but no package installs that fork.
+        let packaged = path.starts_with("/usr/lib/") || path.contains("-packages/nvidia/");
+        let subnet_routing = version
+            .map(|version| version >= Release::SUBNET_ROUTING)
+            .filter(|&has| has || packaged);
+        Some(Self {
+            path: path.to_owned(),
+            version,
+            subnet_routing,
+            ..Self::default()
+        })
+    }
+
+    pub(super) fn title(&self) -> String {
+        match self.version {
+            Some(version) => format!("NCCL {version} ({})", self.path),
+            None => format!("NCCL ({})", self.path),
+        }
+    }
+}

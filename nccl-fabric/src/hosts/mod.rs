@@ -1,0 +1,38 @@
+//! What a cluster's hosts show, and what is wrong with them.
+//!
+//! Each rank takes a [`Snapshot`]. A [`Cluster`] of them works out the cabling, the settings that
+//! NCCL would use and the faults. What a snapshot does not show is unknown, never a fault.
+//!
+//! ```
+//! use nccl_fabric::hosts::{Cluster, Snapshot};
+//!
+//! let cluster = Cluster::new(&[Snapshot::live()]);
+//! print!("{}", nccl_fabric::render_findings(&cluster.findings()));
+//! ```
+
+mod cabling;
+mod checks;
+mod cluster;
+mod conf;
+mod counters;
+mod describe;
+mod host;
+mod interface;
+mod library;
+mod list;
+mod live;
+mod port;
+mod recommend;
+mod redact;
+mod root;
+mod settings;
+mod shell;
+mod snapshot;
+
+pub use cluster::{Cluster, Rail};
+pub use counters::{Counters, DeviceTraffic, Traffic};
+pub use describe::{DeviceSummary, HostSummary};
+pub use library::{Library, Release};
+pub use recommend::{Format, Recommendation};
+pub use settings::{Origin, Setting};
+pub use snapshot::{Snapshot, SnapshotError};
