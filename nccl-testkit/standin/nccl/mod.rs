@@ -41,7 +41,7 @@ const IN_PROGRESS: Code = Code::new(7);
 const REVOKE: i32 = 22807;
 const GROW_AND_PUT: i32 = 22902;
 const SUSPEND: i32 = 22907;
-const PARAMETERS: i32 = 23003;
+const PARAMETERS: i32 = 23004;
 const COLLECTIVE_CONFIG: i32 = 23100;
 const ENCRYPTION: i32 = 23200;
 
