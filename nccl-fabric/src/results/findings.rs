@@ -83,11 +83,7 @@ fn wrong_data(run: &Run) -> Option<Finding> {
             }
             text
         }
-        None => format!(
-            "The footer of {} counts {} failed checks.",
-            name(run),
-            run.out_of_bounds.unwrap_or(0)
-        ),
+        None => format!("The check of {} found values out of bounds.", name(run)),
     };
     Some(Finding::new(
         FindingId::WrongData,

@@ -364,6 +364,31 @@ impl Transport {
     pub fn is_empty(&self) -> bool {
         *self == Self::default()
     }
+
+    /// Adds what another rank saw. The slowest kind of path sets a job's speed, so it wins.
+    pub fn merge(&mut self, other: Self) {
+        let slowness = |kind| match kind {
+            TransportKind::Unknown => 0,
+            TransportKind::Local => 1,
+            TransportKind::Rdma => 2,
+            TransportKind::Tcp => 3,
+        };
+        if slowness(other.kind) > slowness(self.kind) {
+            (self.kind, self.network) = (other.kind, other.network);
+        } else if self.network.is_none() && other.kind == self.kind {
+            self.network = other.network;
+        }
+        for device in other.devices {
+            let same = |own: &&mut Device| own.node == device.node && own.name == device.name;
+            match self.devices.iter_mut().find(same) {
+                Some(own) => {
+                    own.sent_bytes = own.sent_bytes.max(device.sent_bytes);
+                    own.received_bytes = own.received_bytes.max(device.received_bytes);
+                }
+                None => self.devices.push(device),
+            }
+        }
+    }
 }
 
 impl fmt::Display for Transport {
@@ -381,7 +406,10 @@ impl fmt::Display for Transport {
         let nodes = self.devices.chunk_by(|a, b| a.node == b.node);
         for (index, devices) in nodes.enumerate() {
             let lead = if index == 0 { " over" } else { ";" };
-            write!(f, "{lead} {}:", devices[0].node)?;
+            f.write_str(lead)?;
+            if !devices[0].node.is_empty() {
+                write!(f, " {}:", devices[0].node)?;
+            }
             for (index, device) in devices.iter().enumerate() {
                 write!(f, "{} {}", if index == 0 { "" } else { "," }, device.name)?;
                 if let Some(bytes) = device.sent_bytes {

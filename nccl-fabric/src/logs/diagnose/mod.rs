@@ -1,0 +1,220 @@
+//! From what a job logged to the causes behind it.
+
+mod connect;
+mod host;
+mod queue_pair;
+mod settings;
+mod transport;
+
+use super::facts::{Facts, Host};
+use super::fault::{Fault, Kind};
+use super::version::Version;
+use crate::results::{Run, Transport};
+use crate::{Finding, FindingId, Severity, Topology};
+
+/// The RDMA devices of a DGX Spark. Each pair is the twins of one port.
+const SPARK_DEVICES: [&str; 4] = ["rocep1s0f0", "roceP2p1s0f0", "rocep1s0f1", "roceP2p1s0f1"];
+
+#[derive(Default)]
+pub(super) struct Diagnosis {
+    pub findings: Vec<Finding>,
+    pub transport: Transport,
+    pub topology: Topology,
+    pub version: Option<Version>,
+    pub notes: Vec<String>,
+    /// Failures and warnings for which no cause was found.
+    pub unexplained: Vec<String>,
+    /// Whether one of those ended the job.
+    pub failed: bool,
+}
+
+/// One job's evidence, and the findings so far.
+struct Job<'a> {
+    facts: &'a Facts,
+    runs: &'a [Run],
+    /// The failures that count: not retries that later succeeded, nor copies in an exception.
+    faults: Vec<&'a Fault>,
+    ranks: Option<usize>,
+    findings: Vec<Finding>,
+}
+
+pub(super) fn diagnose(facts: &Facts, runs: &[Run]) -> Diagnosis {
+    let finished = runs.iter().any(|run| !run.rows.is_empty());
+    let copied = |f: &Fault| f.host.is_empty() && facts.of(f.kind).any(|o| !o.host.is_empty());
+    let counts = |fault: &&Fault| !(fault.retrying && finished || copied(fault));
+    let logged = facts.hosts.values().map(|host| host.ranks);
+    let mut job = Job {
+        facts,
+        runs,
+        faults: facts.faults.iter().filter(counts).collect(),
+        ranks: logged
+            .chain(runs.iter().map(|run| run.ranks))
+            .max()
+            .flatten(),
+        findings: Vec::new(),
+    };
+    let transport = transport::carrier(&job);
+    // Later steps leave out what the findings of earlier ones explain.
+    host::faults(&mut job);
+    transport::findings(&mut job, &transport);
+    queue_pair::findings(&mut job);
+    connect::findings(&mut job);
+    settings::findings(&mut job);
+    host::arm_hang(&mut job);
+
+    let mut diagnosis = Diagnosis {
+        topology: job.topology(),
+        version: facts.hosts.values().find_map(|host| host.version),
+        transport,
+        ..Diagnosis::default()
+    };
+    job.account_for_the_rest(&mut diagnosis, finished);
+    diagnosis.findings = job.findings;
+    diagnosis
+}
+
+impl<'a> Job<'a> {
+    fn add(&mut self, id: FindingId, severity: Severity, node: &str, evidence: String, fix: &str) {
+        // One finding of a kind is enough for a host, however many messages show it.
+        if !self
+            .findings
+            .iter()
+            .any(|found| found.id == id && found.node == node)
+        {
+            self.findings
+                .push(Finding::new(id, severity, node, evidence, fix));
+        }
+    }
+
+    fn of(&self, kind: Kind) -> Vec<&'a Fault> {
+        self.faults
+            .iter()
+            .copied()
+            .filter(|fault| fault.kind == kind)
+            .collect()
+    }
+
+    fn hosts(&self) -> impl Iterator<Item = (&'a str, &'a Host)> + use<'a> {
+        self.facts
+            .hosts
+            .iter()
+            .map(|(name, host)| (name.as_str(), host))
+    }
+
+    fn named_hosts(&self) -> impl Iterator<Item = (&'a str, &'a Host)> + use<'a> {
+        self.hosts().filter(|(name, _)| !name.is_empty())
+    }
+
+    /// The facts of `name`, or if a message has no name, of the only host.
+    fn host(&self, name: &str) -> Option<&'a Host> {
+        let only = self
+            .named_hosts()
+            .next()
+            .filter(|_| name.is_empty() && self.named_hosts().count() == 1);
+        only.map(|(_, host)| host).or(self.facts.hosts.get(name))
+    }
+
+    /// At warning level the version is printed with no host's name.
+    fn version(&self, name: &str) -> Option<Version> {
+        let own = self.host(name).and_then(|host| host.version);
+        let printed = || Version::parse(&self.runs.first()?.library.as_ref()?.version);
+        own.or_else(|| self.facts.hosts.get("")?.version)
+            .or_else(printed)
+    }
+
+    /// Whether a finding so far is the kind of failure that ends a process.
+    fn has_fatal_cause(&self) -> bool {
+        let explained = |kind: Kind| kind.is_fatal() && kind < Kind::Timeout;
+        self.faults.iter().any(|fault| explained(fault.kind))
+    }
+
+    fn has(&self, ids: &[FindingId]) -> bool {
+        self.findings
+            .iter()
+            .any(|finding| ids.contains(&finding.id))
+    }
+
+    fn is_spark(&self) -> bool {
+        let mut devices = self.hosts().flat_map(|(_, host)| host.rdma.values());
+        let mut interfaces = self.hosts().filter_map(|(_, host)| host.bootstrap.as_ref());
+        devices.any(|name| SPARK_DEVICES.contains(&name.as_str()))
+            || interfaces.any(|(name, _)| name == "enP7s7")
+            || self
+                .runs
+                .iter()
+                .flat_map(|run| &run.members)
+                .any(|member| member.is_gb10())
+    }
+
+    fn topology(&self) -> Topology {
+        let rerouted = self.hosts().any(|(_, host)| !host.rerouted.is_empty());
+        let routing = self
+            .hosts()
+            .any(|(_, host)| host.is_on(queue_pair::ROUTING));
+        let mut devices = self.hosts().flat_map(|(_, host)| host.rdma.values());
+        if self.ranks >= Some(3)
+            && (rerouted || self.facts.switchless || routing && !self.of(Kind::ModifyQp).is_empty())
+        {
+            Topology::Ring
+        } else if devices.any(|name| name.starts_with("mlx5_bond")) {
+            Topology::Bond
+        } else {
+            Topology::Unknown
+        }
+    }
+
+    /// Says what the findings do not: echoes, unknown failures, and a log that just stops.
+    fn account_for_the_rest(&self, diagnosis: &mut Diagnosis, finished: bool) {
+        let quote = |fault: &&Fault| match fault.host.as_str() {
+            "" => fault.text.clone(),
+            host => format!("{host}: {}", fault.text),
+        };
+        let mut note = |text: &str| diagnosis.notes.push(text.to_owned());
+        if self.facts.switchless {
+            note("The library carries the switchless patch, so it connects rings and no trees.");
+        }
+        let echoes = self.of(Kind::Echo);
+        if self.has_fatal_cause() {
+            if !echoes.is_empty() {
+                note("Closed connections and flushed requests are echoes of the failure above.");
+            }
+            return;
+        }
+        let rest = [Kind::Failure, Kind::Timeout, Kind::Echo]
+            .map(|kind| self.of(kind))
+            .concat();
+        diagnosis.failed = !rest.is_empty();
+        let stuck = self
+            .hosts()
+            .any(|(_, host)| host.init_started && !host.init_complete);
+        let silent = !finished && self.runs.iter().any(|run| run.avg_busbw.is_none());
+        if !echoes.is_empty() {
+            note(
+                "A closed connection is an echo: the rank at the other end failed or was killed \
+                 first. Give the logs of all ranks, and look in that host's dmesg for the OOM killer.",
+            );
+        } else if diagnosis.failed {
+            note(
+                "The job failed, and the text does not show why. Run it again with NCCL_DEBUG=INFO \
+                 NCCL_DEBUG_SUBSYS=INIT,BOOTSTRAP,ENV,NET on every rank, and give all their logs.",
+            );
+        } else if stuck && !finished {
+            note(
+                "The log ends before \"Init COMPLETE\". If the job hung there, the ranks cannot \
+                 reach each other's bootstrap interface: `nccl-bench check` finds which.",
+            );
+        } else if silent {
+            note(
+                "The table has no rows. If the job hung there, `nccl-bench check` tells a bootstrap \
+                 hang from one on the data path.",
+            );
+        }
+        let unknown = self.of(Kind::Unknown);
+        diagnosis.unexplained = unknown
+            .iter()
+            .take(6)
+            .chain(rest.iter().take(6))
+            .map(quote)
+            .collect();
+    }
+}

@@ -1,0 +1,317 @@
+//! Judging each job as it ends, and keeping a bounded account of them all.
+
+use std::collections::BTreeMap;
+
+use serde_json::Value;
+
+use super::diagnose::diagnose;
+use super::facts::Facts;
+use super::infer::{Stated, infer};
+use super::table::{MAX_ROWS, Table, essential};
+use crate::results::{
+    Collective, Judge, Library, Outcome, Profile, Report, Run, Threshold, Transport, format_size,
+    ranks_alone,
+};
+use crate::{Finding, FindingId, Severity, Topology, sort_findings};
+
+/// Past this many runs, or rows and ranks in all, only the worst run of each kind is kept.
+const MAX_RUNS: usize = 500;
+const MAX_WEIGHT: usize = 20_000;
+const MAX_KINDS: usize = 256;
+const MAX_FINDINGS_OF_AN_ID: usize = 32;
+const MAX_LINES: usize = 32;
+
+/// What a [`Reader`](super::Reader) found.
+#[derive(Clone, Debug, Default)]
+#[non_exhaustive]
+pub struct Explanation {
+    /// The runs with their verdicts, and the findings, most serious first.
+    pub report: Report,
+    /// What carried the data, over all the jobs.
+    pub transport: Transport,
+    /// The NCCL release that the logs name.
+    pub version: Option<String>,
+    /// Remarks on the text as a whole.
+    pub notes: Vec<String>,
+    /// Warnings and failures in the text for which no cause was found.
+    pub unexplained: Vec<String>,
+    /// Whether a job failed for a reason that no finding gives.
+    pub failed: bool,
+}
+
+impl Explanation {
+    /// The report, with the other fields as a section named `log`.
+    pub fn into_report(mut self) -> Report {
+        let log = serde_json::json!({
+            "transport": self.transport,
+            "version": self.version,
+            "notes": self.notes,
+            "unexplained": self.unexplained,
+            "failed": self.failed,
+        });
+        self.report.extra.insert("log".to_owned(), log);
+        self.report
+    }
+}
+
+type RunKind = (Option<Collective>, Option<usize>, u32, bool, bool);
+
+#[derive(Default)]
+pub(super) struct Collector {
+    pub profile: Option<Profile>,
+    pub min_busbw: Option<Threshold>,
+    pub topology: Topology,
+    pub stated: Stated,
+    /// Whether even the worst runs were too many to keep.
+    pub overflowed: bool,
+    found: Explanation,
+    /// Each finding, with the number of the first run that it is about.
+    findings: BTreeMap<FindingId, Vec<(Finding, Option<usize>)>>,
+    runs_read: usize,
+    weight: usize,
+    worst: BTreeMap<RunKind, Run>,
+}
+
+impl Collector {
+    fn judge(&self, shown: Topology) -> Judge {
+        let topology = if self.topology == Topology::Unknown {
+            shown
+        } else {
+            self.topology
+        };
+        Judge::new()
+            .profile(self.profile)
+            .min_busbw(self.min_busbw)
+            .topology(topology)
+    }
+
+    pub fn add_job(&mut self, facts: &Facts, mut table: Option<Table>) {
+        let mut stated = self.stated;
+        stated.ranks = stated
+            .ranks
+            .or(facts.hosts.values().filter_map(|host| host.ranks).max());
+        let notes = table
+            .as_mut()
+            .map(|table| infer(table, stated))
+            .unwrap_or_default();
+        let runs = table.as_ref().map(|table| std::slice::from_ref(&table.run));
+        let diagnosis = diagnose(facts, runs.unwrap_or_default());
+        let mut findings = diagnosis.findings;
+        let version = diagnosis.version.map(|version| version.to_string());
+        let number = table.is_some().then_some(self.runs_read + 1);
+        if let Some(mut table) = table {
+            let run = &mut table.run;
+            run.transport = diagnosis.transport.clone();
+            run.library = run.library.take().or(version.as_ref().map(Library::new));
+            if let Some(library) = run.library.as_mut().filter(|_| facts.switchless) {
+                library.flavour = Some("switchless".to_owned());
+            }
+            if let Some(host) = facts.hosts.values().find(|host| !host.settings.is_empty()) {
+                run.settings.extend(host.settings.clone());
+            }
+            findings.extend(self.judge(diagnosis.topology).judge(run));
+            run.verdict.notes.extend(notes);
+            findings.extend(alone(&table));
+            self.add_run(with_reading_notes(table));
+        }
+        self.add_findings(findings, number);
+        self.set_topology(diagnosis.topology);
+        let found = &mut self.found;
+        if found.transport.devices.len() < 1024 {
+            found.transport.merge(diagnosis.transport);
+        }
+        found.version = found.version.take().or(version);
+        found.failed |= diagnosis.failed;
+        add_lines(&mut found.notes, diagnosis.notes);
+        add_lines(&mut found.unexplained, diagnosis.unexplained);
+    }
+
+    /// A stored result keeps its verdicts, unless the reader was given something to judge by.
+    pub fn add_report(&mut self, report: Report) {
+        let asked = self.profile.is_some() || self.min_busbw.is_some();
+        let judge = self.judge(report.topology);
+        for mut run in report.runs {
+            let stored = run.verdict.clone();
+            let mut findings = judge.judge(&mut run);
+            let judged = stored.result != Outcome::None || stored.profile.is_some();
+            if !asked && judged && (stored.result == Outcome::Fail || !run.has_wrong_data()) {
+                run.verdict = stored;
+            }
+            // The program that wrote the result knew more: that one rail was asked for, say.
+            findings.retain(|new| {
+                let stored = report.findings.iter().any(|old| old.id == new.id);
+                !stored && (report.tool.is_none() || new.id == FindingId::WrongData)
+            });
+            self.add_findings(findings, Some(self.runs_read + 1));
+            self.add_run(run);
+        }
+        self.add_findings(report.findings, None);
+        self.set_topology(report.topology);
+        if let Some(log) = report.extra.get("log") {
+            let lines = |key: &str| {
+                let all = log[key].as_array().into_iter().flatten();
+                all.filter_map(Value::as_str).map(str::to_owned).collect()
+            };
+            self.found.failed |= log["failed"] == true;
+            add_lines(&mut self.found.notes, lines("notes"));
+            add_lines(&mut self.found.unexplained, lines("unexplained"));
+        }
+        let own = &mut self.found.report;
+        own.tool = own.tool.take().or(report.tool);
+        own.created = own.created.take().or(report.created);
+    }
+
+    fn set_topology(&mut self, topology: Topology) {
+        if self.found.report.topology == Topology::Unknown {
+            self.found.report.topology = topology;
+        }
+    }
+
+    fn add_run(&mut self, mut run: Run) {
+        self.runs_read += 1;
+        let runs = &mut self.found.report.runs;
+        if runs.len() < MAX_RUNS && self.weight < MAX_WEIGHT {
+            self.weight += run.rows.len()
+                + run.members.len()
+                + run.settings.len()
+                + run.transport.devices.len();
+            return runs.push(run);
+        }
+        let magnitude = run.verdict.size.and_then(u64::checked_ilog2).unwrap_or(0);
+        let failed = run.verdict.result == Outcome::Fail;
+        let kind = (
+            run.collective,
+            run.ranks,
+            magnitude,
+            failed,
+            run.has_wrong_data(),
+        );
+        match self.worst.get(&kind) {
+            Some(worst) if worst.verdict.busbw <= run.verdict.busbw => {}
+            None if self.worst.len() == MAX_KINDS => self.overflowed = true,
+            _ => {
+                essential(&mut run.rows);
+                (run.members, run.transport.devices) = (Vec::new(), Vec::new());
+                run.label = Some(format!("number {} in the text", self.runs_read));
+                self.worst.insert(kind, run);
+            }
+        }
+    }
+
+    fn add_findings(&mut self, findings: Vec<Finding>, run: Option<usize>) {
+        for finding in findings {
+            let kept = self.findings.entry(finding.id.clone()).or_default();
+            let worse = kept.iter().all(|(old, _)| finding.severity < old.severity);
+            let room = kept.len() < MAX_FINDINGS_OF_AN_ID || worse;
+            if room && kept.iter().all(|(old, _)| *old != finding) {
+                kept.push((finding, run));
+            }
+        }
+    }
+
+    pub fn finish(self) -> Explanation {
+        let mut found = self.found;
+        if !self.worst.is_empty() {
+            found.notes.push(format!(
+                "The text holds {} runs. After the first {}, only the slowest of each operation, \
+                 number of ranks and size is shown.",
+                self.runs_read,
+                found.report.runs.len()
+            ));
+        }
+        found.report.runs.extend(self.worst.into_values());
+        for (mut finding, run) in self.findings.into_values().flatten() {
+            if let Some(run) = run.filter(|_| self.runs_read > 1) {
+                finding.evidence = format!("Run {run}: {}", finding.evidence);
+            }
+            found.report.findings.push(finding);
+        }
+        sort_findings(&mut found.report.findings);
+        if self.topology != Topology::Unknown {
+            found.report.topology = self.topology;
+        }
+        // One table of one rank may be meant. Several, from different hosts, are not.
+        let single = found.report.runs.iter().filter(|run| run.ranks == Some(1));
+        let mut hosts = single.filter_map(|run| Some(&run.members.first()?.host));
+        if hosts
+            .next()
+            .is_some_and(|first| hosts.any(|host| host != first))
+        {
+            let alone = found
+                .report
+                .findings
+                .iter_mut()
+                .filter(|f| f.id == FindingId::RanksAlone);
+            alone.for_each(|finding| finding.severity = Severity::Error);
+            sort_findings(&mut found.report.findings);
+        }
+        found
+    }
+}
+
+fn add_lines(lines: &mut Vec<String>, more: Vec<String>) {
+    for line in more {
+        if lines.len() < MAX_LINES && !lines.contains(&line) {
+            lines.push(line);
+        }
+    }
+}
+
+fn alone(table: &Table) -> Option<Finding> {
+    let run = &table.run;
+    if table.is_interleaved() {
+        let hosts: Vec<_> = run
+            .members
+            .iter()
+            .take(8)
+            .map(|member| member.host.as_str())
+            .collect();
+        return Some(ranks_alone(format!(
+            "The processes on {} each call themselves rank 0, so no data left any host.",
+            hosts.join(", ")
+        )));
+    }
+    let mut finding = ranks_alone(
+        "The table has one rank, so no data left the GPU and its bus bandwidth means nothing. If \
+         a launcher started several processes, each believed that it was alone.",
+    );
+    finding.severity = Severity::Warning;
+    (run.ranks == Some(1) && !run.rows.is_empty()).then_some(finding)
+}
+
+/// The table's run, with a word on whatever could not be read.
+fn with_reading_notes(table: Table) -> Run {
+    let Table {
+        mut run,
+        unreadable: (count, size),
+        dropped,
+        ..
+    } = table;
+    let verdict = &mut run.verdict;
+    if count > 0 {
+        verdict.notes.push(format!(
+            "Rows that are cut short or garbled, and left out: {count}."
+        ));
+    }
+    // The verdict belongs to the largest size, and another row cannot stand in for it.
+    if verdict.size.is_some_and(|judged| judged < size) {
+        verdict.notes.push(format!(
+            "One is the largest, at {}: give it whole.",
+            format_size(size)
+        ));
+        if verdict.result != Outcome::None && !run.has_wrong_data() {
+            run.verdict.result = Outcome::Inconclusive;
+        }
+    }
+    if dropped > 0 {
+        run.verdict.notes.push(format!(
+            "Of the {dropped} rows after the first {MAX_ROWS}, only the largest and the first \
+             wrong one count."
+        ));
+    }
+    if run.rows.is_empty() && run.avg_busbw.is_some() {
+        let note = "A sweep's average is never judged: give the rows too, or at least the last.";
+        run.verdict.notes.push(note.to_owned());
+    }
+    run
+}

@@ -1,0 +1,330 @@
+//! What the log of one job says about each host. Every collection here is bounded.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use super::clean::{after, cut, leading, number_after, word};
+use super::fault::{self, Fault, Kind};
+use super::line::{Level, is_informative};
+use super::version::Version;
+
+/// Hosts past this many are read as one host with no name.
+const MAX_HOSTS: usize = 256;
+const MAX_ENTRIES: usize = 64;
+const MAX_FAULTS_OF_A_KIND: usize = 16;
+const MAX_NAME: usize = 64;
+const MAX_TEXT: usize = 400;
+
+#[derive(Debug, Default)]
+pub(super) struct Host {
+    pub version: Option<Version>,
+    /// The variables that NCCL read, from the environment or a file.
+    pub settings: BTreeMap<String, String>,
+    /// The bootstrap interface, and its address.
+    pub bootstrap: Option<(String, String)>,
+    /// RDMA devices by NCCL's index. A merged device is named `a+b`.
+    pub rdma: BTreeMap<usize, String>,
+    /// The interfaces that TCP may use, by NCCL's index.
+    pub sockets: BTreeMap<usize, String>,
+    /// `NET/IB : No device found.`
+    pub no_rdma_device: bool,
+    /// The name in `Using network`, or in a channel's path.
+    pub network: Option<String>,
+    /// Indices of the network devices that channels use.
+    pub used: BTreeSet<usize>,
+    /// Devices that subnet-aware routing replaced, and those it chose.
+    pub rerouted: BTreeSet<(usize, usize)>,
+    /// `P2P` or `SHM`, if a channel stays within the host.
+    pub local_path: Option<&'static str>,
+    /// Ranks that channels over the network join.
+    pub links: BTreeSet<(usize, usize)>,
+    /// The largest communicator's ranks and nodes.
+    pub ranks: Option<usize>,
+    pub nodes: Option<usize>,
+    /// RDMA MTUs of its connections, in bytes.
+    pub mtus: BTreeSet<u32>,
+    /// Link speeds in Mb/s, by device.
+    pub speeds: BTreeMap<String, u64>,
+    pub init_started: bool,
+    pub init_complete: bool,
+    pub rings_connected: bool,
+}
+
+/// What one job logged.
+#[derive(Debug, Default)]
+pub(super) struct Facts {
+    pub hosts: BTreeMap<String, Host>,
+    pub faults: Vec<Fault>,
+    /// The library carries the patch for rings with no switch.
+    pub switchless: bool,
+    /// The text names the kernel that breaks memory registration.
+    pub bad_kernel: bool,
+    pub aarch64: bool,
+    counts: BTreeMap<Kind, usize>,
+}
+
+impl Facts {
+    pub fn of(&self, kind: Kind) -> impl Iterator<Item = &Fault> {
+        self.faults.iter().filter(move |fault| fault.kind == kind)
+    }
+
+    pub fn has_failed(&self) -> bool {
+        self.counts
+            .iter()
+            .any(|(kind, &count)| kind.is_fatal() && count > 0)
+    }
+
+    /// Reads one message, and returns whether it is recognisably NCCL's.
+    pub fn read(&mut self, host: &str, level: Level, text: &str) -> bool {
+        let text = cut(text, 2048).trim_end();
+        let known = self.hosts.len() < MAX_HOSTS || self.hosts.contains_key(cut(host, MAX_NAME));
+        let host = if known { cut(host, MAX_NAME) } else { "" };
+        if text.contains("SWITCHLESS") && level != Level::Bare && !text.starts_with("NCCL_") {
+            self.switchless = true;
+            return true;
+        }
+        if level == Level::Bare {
+            self.bad_kernel |= text.contains("7.0.0-1019-nvidia");
+            self.aarch64 |= text.contains("aarch64");
+        }
+        let informative = is_informative(text.as_bytes());
+        if level == Level::Info && !informative {
+            return true;
+        }
+        if informative && level != Level::Warn && self.read_fact(host, level, text) {
+            return true;
+        }
+        let kind = fault::classify(text);
+        let retrying = text.contains("retrying");
+        match (kind, level) {
+            (Some(Kind::Harmless), _) => return level != Level::Bare || informative,
+            (None, Level::Warn) => self.add(Kind::Unknown, host, text, false),
+            (None, _) => return level != Level::Bare,
+            // At this level NCCL reports only what it can recover from.
+            (Some(kind), Level::Info) if kind.is_fatal() && !retrying => {}
+            (Some(kind), _) => self.add(kind, host, text, retrying),
+        }
+        true
+    }
+
+    fn add(&mut self, kind: Kind, host: &str, text: &str, retrying: bool) {
+        let count = self.counts.entry(kind).or_default();
+        let text = cut(text.split(", retrying").next().unwrap_or(text), MAX_TEXT);
+        // A host's first message of most kinds says all that the rest would.
+        let varies = matches!(
+            kind,
+            Kind::ModifyQp | Kind::Unknown | Kind::InvalidValue | Kind::Failure
+        );
+        let same = |f: &&mut Fault| f.kind == kind && f.host == host && (!varies || f.text == text);
+        // Retries may not fill the room that a final failure needs.
+        let room = MAX_FAULTS_OF_A_KIND / if retrying { 2 } else { 1 };
+        if *count >= MAX_FAULTS_OF_A_KIND {
+            return;
+        }
+        let fault = || Fault {
+            kind,
+            host: host.to_owned(),
+            text: text.to_owned(),
+            retrying,
+        };
+        match self.faults.iter_mut().find(same) {
+            Some(earlier) if earlier.retrying && !retrying => *earlier = fault(),
+            None if *count < room => {
+                *count += 1;
+                self.faults.push(fault());
+            }
+            _ => {}
+        }
+    }
+
+    /// Forgets the retries of `kinds` that `host` has got past.
+    fn recovered(&mut self, host: &str, kinds: &[Kind]) {
+        self.faults.retain(|fault| {
+            let over = fault.retrying && fault.host == host && kinds.contains(&fault.kind);
+            if over && let Some(count) = self.counts.get_mut(&fault.kind) {
+                *count -= 1;
+            }
+            !over
+        });
+    }
+
+    fn read_fact(&mut self, name: &str, level: Level, text: &str) -> bool {
+        // A user's own `NCCL_X=1` or a stray `socket` is no message of NCCL's.
+        if level == Level::Bare && !Host::default().read(text) {
+            return false;
+        }
+        if text.starts_with("Connected all") {
+            self.recovered(name, &[Kind::ModifyQp, Kind::Connect]);
+        } else if text.ends_with("Init COMPLETE") {
+            self.recovered(name, &[Kind::Connect]);
+        }
+        self.switchless |= ["NCCL_SWITCHLESS_RING_ONLY", "NCCL_SKIP_TREE_CONNECT"]
+            .iter()
+            .any(|variable| text.starts_with(variable) && text.ends_with(" to 1."));
+        match self.hosts.get_mut(name) {
+            Some(host) => host.read(text),
+            None => self.hosts.entry(name.to_owned()).or_default().read(text),
+        }
+    }
+}
+
+/// Whether `text` is one of the first things that a process logs.
+pub(super) fn starts_job(text: &str) -> bool {
+    [
+        "Bootstrap",
+        "NCCL version",
+        "NCCL_SOCKET_",
+        "NCCL_IB_",
+        "NET/",
+        "Using network",
+    ]
+    .iter()
+    .any(|start| text.starts_with(start))
+        && fault::classify(text).is_none()
+        && (!text.starts_with("NET/") || text.contains(" : Using") || text.contains("No device"))
+}
+
+impl Host {
+    pub fn setting(&self, name: &str) -> Option<&str> {
+        self.settings.get(name).map(String::as_str)
+    }
+
+    /// Whether the integer variable `name` is set, and not to zero.
+    pub fn is_on(&self, name: &str) -> bool {
+        self.setting(name).is_some_and(|value| value != "0")
+    }
+
+    /// Returns whether `text` was a fact.
+    fn read(&mut self, text: &str) -> bool {
+        self.try_read(text).is_some()
+    }
+
+    fn try_read(&mut self, text: &str) -> Option<()> {
+        let name = |text: &str| cut(word(text), MAX_NAME).to_owned();
+        if let Some(rest) = text.strip_prefix("Channel ") {
+            self.read_channel(rest)?;
+        } else if text.starts_with("NET/")
+            || text.starts_with("Subnet-")
+            || text.starts_with("Socket")
+        {
+            self.read_net(text)?;
+        } else if let Some(rest) = text.strip_prefix("NCCL version ") {
+            self.version = Some(Version::parse(rest)?);
+        } else if text.starts_with("NCCL_") {
+            let rest = text
+                .split_once(" set by environment to")
+                .or(text.split_once(" set to"))?;
+            self.set(rest.0, rest.1.strip_prefix(' ').unwrap_or(rest.1));
+        } else if text.starts_with("Comm config netName") {
+            self.set("NCCL_NET", word(after(text, "NCCL_NET=")?));
+        } else if text.starts_with("Bootstrap") {
+            let (interface, address) = word(after(text, "Using")?).split_once(':')?;
+            self.bootstrap = Some((name(interface), name(address.split('<').next()?)));
+        } else if let Some(rest) = text.strip_prefix("Using network ") {
+            self.network = Some(name(rest.split('"').next()?));
+        } else if text.starts_with("Connected all") {
+            self.rings_connected |= text.contains("rings");
+        } else {
+            let ranks = number_after(text, " nranks ").or_else(|| number_after(text, " nRanks "));
+            self.ranks = self.ranks.max(Some(ranks?));
+            self.nodes = self.nodes.max(number_after(text, " nNodes "));
+            self.init_started |= text.contains("Init START");
+            self.init_complete |= text.contains("Init COMPLETE");
+        }
+        Some(())
+    }
+
+    fn set(&mut self, name: &str, value: &str) {
+        // Spaces count in a list of devices. After any other value they start unrelated text.
+        let is_list = matches!(name, "NCCL_IB_HCA" | "NCCL_SOCKET_IFNAME");
+        let spaces = value.match_indices(' ').map(|(at, _)| at);
+        let mut ends = spaces.filter(|&at| !is_list || at > 0 && !value[..at].ends_with(','));
+        let value = &value[..ends.next().unwrap_or(value.len())];
+        let value = value.split("\",\"").next().unwrap_or(value);
+        let value = value
+            .strip_suffix('.')
+            .filter(|n| n.parse::<i64>().is_ok())
+            .unwrap_or(value);
+        if self.settings.len() < MAX_ENTRIES || is_list || name == "NCCL_IB_DISABLE" {
+            self.settings
+                .insert(cut(name, MAX_NAME).to_owned(), cut(value, 200).to_owned());
+        }
+    }
+
+    /// Reads `00/0 : 0[0] -> 1[0] [send] via NET/IB/4`.
+    fn read_channel(&mut self, text: &str) -> Option<()> {
+        let path = after(text, "via ")?;
+        let Some(net) = path.strip_prefix("NET/") else {
+            self.local_path = Some(["P2P", "SHM"].into_iter().find(|p| path.starts_with(p))?);
+            return Some(());
+        };
+        // A plugin's name may hold spaces, as `AWS Libfabric` does.
+        let (network, device) = net.split_once('/')?;
+        if self.network.as_deref() != Some(network) {
+            self.network = Some(cut(network, MAX_NAME).to_owned());
+        }
+        self.used
+            .extend(leading::<usize>(device).filter(|&index| index < MAX_ENTRIES));
+        let link = number_after(text, ":").zip(number_after(text, "->"));
+        self.links
+            .extend(link.filter(|_| self.links.len() < MAX_ENTRIES));
+        Some(())
+    }
+
+    fn read_net(&mut self, text: &str) -> Option<()> {
+        let small = |index: &usize| *index < MAX_ENTRIES;
+        if let Some((who, list)) = text
+            .split_once(": Using")
+            .filter(|(_, l)| l.contains("[0]"))
+        {
+            let devices = if who.contains("Socket") {
+                &mut self.sockets
+            } else {
+                &mut self.rdma
+            };
+            // A prefix in brackets, `[RO]` and the `OOB` interface have no number.
+            for entry in list.split("OOB").next()?.split('[').skip(1) {
+                let Some((index, name)) = entry.split_once(']') else {
+                    continue;
+                };
+                let name = name
+                    .trim_start_matches('=')
+                    .trim()
+                    .split([':', ' '])
+                    .next()?;
+                let index = index.parse().ok().filter(small);
+                devices.extend(index.map(|index| (index, cut(name, MAX_NAME).to_owned())));
+            }
+        } else if text.starts_with("NET/IB") && text.contains("No device found") {
+            self.no_rdma_device = true;
+        } else if let Some(rest) = after(text, "Made virtual device [") {
+            let name = cut(word(after(rest, "name=")?), 4 * MAX_NAME);
+            self.rdma
+                .insert(leading(rest).filter(small)?, name.to_owned());
+            if !name.contains('+') {
+                self.note_speed(name, rest);
+            }
+        } else if let Some(rest) = after(text, "overriding dev") {
+            let from = leading(rest).filter(small)?;
+            let to = number_after(rest, "with dev").filter(small)?;
+            self.rerouted
+                .extend((self.rerouted.len() < MAX_ENTRIES).then_some((from, to)));
+        } else if text.contains(" IbDev ") {
+            // `enum ibv_mtu`: 1 is 256 bytes and 5 is 4096.
+            let code: u32 = number_after(text, " mtu ").filter(|code| (1..=5).contains(code))?;
+            self.mtus.insert(128 << code);
+        } else if text.starts_with("NET/IB: [") {
+            self.note_speed(after(text, "]")?.split(':').next()?, text);
+        } else {
+            return None;
+        }
+        Some(())
+    }
+
+    fn note_speed(&mut self, device: &str, text: &str) {
+        if let Some(speed) =
+            number_after(text, "speed=").filter(|_| self.speeds.len() < MAX_ENTRIES)
+        {
+            self.speeds.insert(cut(device, MAX_NAME).to_owned(), speed);
+        }
+    }
+}

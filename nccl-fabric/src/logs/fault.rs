@@ -1,0 +1,224 @@
+//! The messages that report a failure, and what kind of failure each is.
+
+use std::sync::LazyLock;
+
+use aho_corasick::{AhoCorasick, MatchKind};
+
+/// A kind of failure. Where a message fits several, the first listed wins.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) enum Kind {
+    /// Printed by healthy jobs.
+    Harmless,
+    ModifyQp,
+    RetryExceeded,
+    Registration,
+    Memlock,
+    OpenDevice,
+    NoVerbs,
+    NoNetwork,
+    NoInterface,
+    Connect,
+    VersionMismatch,
+    NoGpuCode,
+    OutOfMemory,
+    Truncated,
+    InvalidValue,
+    PortError,
+    Timeout,
+    /// What a rank prints when another rank has failed.
+    Echo,
+    /// A program's report that NCCL or CUDA failed, which names no cause.
+    Failure,
+    /// A warning that is not known here.
+    Unknown,
+}
+
+const PHRASES: &[(Kind, &[&str])] = &[
+    (
+        Kind::Harmless,
+        &[
+            "GDRCopy",
+            "GDRCOPY",
+            "GDR Copy",
+            "libgdrapi",
+            "dlvsym failed",
+            "Could not find:",
+            "GIN/Plugin",
+            "RMA/Plugin",
+            "TUNER/Plugin",
+            "PROFILER/Plugin",
+            "ENV/Plugin",
+            "Failed to open mlx5dv",
+            "Failed to open libmlx5",
+            "GID table changed",
+            "async event: port active",
+            "async event: client reregistration",
+            "async event: communication established",
+            "Ignoring due to NCCL_IGNORE",
+        ],
+    ),
+    (Kind::ModifyQp, &["ibv_modify_qp failed"]),
+    (
+        Kind::RetryExceeded,
+        &[
+            "RETRY_EXC_ERR",
+            "with status=12 ",
+            "with status=12,",
+            "with error 12,",
+            "transport retry counter exceeded",
+        ],
+    ),
+    (
+        Kind::Registration,
+        &[
+            "ibv_reg_mr failed",
+            "ibv_reg_mr_iova2 failed",
+            "ibv_reg_dmabuf_mr failed",
+            "ibv_create_cq failed with error Cannot allocate",
+            "ibv_create_qp failed with error Cannot allocate",
+        ],
+    ),
+    (Kind::Memlock, &["RLIMIT_MEMLOCK is"]),
+    (
+        Kind::OpenDevice,
+        &["ibv_open_device failed", "Unable to open device"],
+    ),
+    (
+        Kind::NoVerbs,
+        &["to open libibverbs", "not open libibverbs"],
+    ),
+    (
+        Kind::NoNetwork,
+        &[
+            "Failed to initialize any NET plugin",
+            "Error: network IB not found",
+        ],
+    ),
+    (
+        Kind::NoInterface,
+        &[
+            "no socket interface found",
+            "No IP interface found",
+            "Socket : no interface found",
+            "No usable listening interface",
+        ],
+    ),
+    (
+        Kind::Connect,
+        &[
+            "Connect: Connect to",
+            "Connect: connect to",
+            "ConnectCheck: connect to",
+            "socketPollConnect",
+            "SocketPollConnect",
+            "exceeded error retry count",
+            "Net : Connect to",
+        ],
+    ),
+    (
+        Kind::VersionMismatch,
+        &[
+            "Mismatched NCCL version",
+            "Mismatched NCCL git version",
+            "NCCL version mismatch",
+        ],
+    ),
+    (
+        Kind::NoGpuCode,
+        &[
+            "no kernel image is available",
+            "'named symbol not found'",
+            "'invalid device function'",
+        ],
+    ),
+    (
+        Kind::OutOfMemory,
+        &[
+            "'out of memory'",
+            "Failed to CUDA calloc",
+            "Failed to CUDA host alloc",
+        ],
+    ),
+    (Kind::Truncated, &["essage truncated : rec"]),
+    (Kind::InvalidValue, &[", using default "]),
+    (
+        Kind::PortError,
+        &["event: port error", "event : port error"],
+    ),
+    (
+        Kind::Timeout,
+        &["Test timeout (", "caught collective operation timeout"],
+    ),
+    (
+        Kind::Echo,
+        &[
+            "closed by remote peer",
+            "Connection reset by peer",
+            "WR_FLUSH_ERR",
+            "with status=5 ",
+            "with error 5,",
+            "remote process exited",
+            "ncclRemoteError",
+        ],
+    ),
+    (
+        Kind::Failure,
+        &[
+            "Test NCCL failure",
+            "Test CUDA failure",
+            "NCCL error",
+            "ncclSystemError",
+            "ncclInternalError",
+            "ncclInvalidUsage",
+            "ncclUnhandledCudaError",
+            "Cuda failure",
+            "Got completion from peer",
+            "async fatal event",
+            "Duplicate GPU detected",
+            "Ranks are using the same GPU",
+        ],
+    ),
+];
+
+/// The kind of failure that `message` reports, if it is a known one.
+pub(super) fn classify(message: &str) -> Option<Kind> {
+    static MATCHER: LazyLock<(AhoCorasick, Vec<Kind>)> = LazyLock::new(|| {
+        let each = PHRASES
+            .iter()
+            .flat_map(|&(kind, all)| all.iter().map(move |p| (*p, kind)));
+        let (phrases, kinds): (Vec<_>, _) = each.unzip();
+        let matcher = AhoCorasick::builder()
+            .match_kind(MatchKind::LeftmostLongest)
+            .build(phrases);
+        (matcher.expect("the phrases are few and short"), kinds)
+    });
+    let (matcher, kinds) = &*MATCHER;
+    let found = matcher
+        .find_iter(message)
+        .map(|found| kinds[found.pattern().as_usize()]);
+    found
+        .filter(|&kind| kind != Kind::InvalidValue || message.contains("NCCL_"))
+        .min()
+}
+
+impl Kind {
+    /// Whether a job that logs this has failed, whatever the cause.
+    pub fn is_fatal(self) -> bool {
+        use Kind::{Harmless, InvalidValue, Memlock, NoVerbs, OpenDevice, PortError, Unknown};
+        !matches!(
+            self,
+            Harmless | InvalidValue | Memlock | NoVerbs | OpenDevice | PortError | Unknown
+        )
+    }
+}
+
+/// A failure that was logged.
+#[derive(Clone, Debug)]
+pub(super) struct Fault {
+    pub kind: Kind,
+    /// Empty if the line does not name it.
+    pub host: String,
+    pub text: String,
+    /// NCCL was still retrying, so this matters only if nothing later succeeded.
+    pub retrying: bool,
+}

@@ -1,0 +1,151 @@
+//! Joining the lines that a terminal or a mail program wrapped.
+//!
+//! Only NCCL's messages and a table's long comments are joined here. A wrapped row is put together
+//! by its columns, in [`row`](super::row).
+
+use std::collections::HashSet;
+
+use super::clean::unlabelled;
+use super::{line, row};
+
+/// Narrower text was not wrapped by a terminal.
+const MIN_WIDTH: usize = 40;
+/// A record is never joined from more lines than this.
+const MAX_PIECES: usize = 12;
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Kind {
+    /// Starts a record that may be wrapped.
+    Long,
+    /// Starts a record that is never joined, or is blank.
+    Closed,
+    /// Anything else, so perhaps the rest of the line before.
+    Loose,
+}
+
+struct Piece<'a> {
+    whole: &'a str,
+    body: &'a str,
+    width: usize,
+    kind: Kind,
+}
+
+/// Calls `each` with every line of `text`, wrapped ones joined.
+pub(super) fn unwrapped(text: &str, mut each: impl FnMut(&str)) {
+    let lines = || text.lines().map(piece);
+    let long = lines().filter(|piece| piece.kind == Kind::Long);
+    let width = long.map(|piece| piece.width).max().unwrap_or(0);
+    let mid_word = breaks_mid_word(lines(), width);
+    let mut lines = lines().peekable();
+    while let Some(first) = lines.next() {
+        if first.kind != Kind::Long || width < MIN_WIDTH {
+            each(first.whole);
+            continue;
+        }
+        let mut joined = first.whole.to_owned();
+        let mut last = first;
+        for _ in 1..MAX_PIECES {
+            let Some(next) = lines.next_if(|next| continues(&joined, &last, next, width)) else {
+                break;
+            };
+            // The rest of a line has no label, unless the labels were added after the wrapping.
+            let (was_labelled, is_labelled) = (labelled(&last), labelled(&next));
+            let glue = mid_word && last.width >= width;
+            let rest = if glue && !was_labelled && is_labelled {
+                next.whole
+            } else {
+                next.body
+            };
+            if glue {
+                joined += rest;
+            } else {
+                joined.truncate(joined.trim_end().len());
+                joined.push(' ');
+                joined += rest.trim_start();
+            }
+            last = next;
+        }
+        each(&joined);
+    }
+}
+
+fn labelled(piece: &Piece) -> bool {
+    piece.body.len() < piece.whole.len()
+}
+
+fn piece(whole: &str) -> Piece<'_> {
+    let body = unlabelled(whole);
+    let text = body.trim_start_matches([' ', '#']);
+    let has = |words: &[&str]| words.iter().any(|word| text.contains(word));
+    let dated = text.starts_with("[20") && text.get(5..6) == Some("-");
+    let kind = if dated
+        || line::origin(text).is_some()
+        || ends_in_origin(text)
+        || has(&[": Test NCCL", ": Test CUDA"])
+        || text.starts_with("Rank ") && has(&[" Pid "])
+        || text.starts_with("nThread ")
+    {
+        Kind::Long
+    } else if text.is_empty()
+        || body.trim_start().starts_with(['#', '`'])
+        || row::find(text).is_some()
+        || row::is_values(text) && text.split_ascii_whitespace().count() >= 4
+        || text.starts_with("NCCL version")
+        || has(&[
+            "out-of-place",
+            "busbw",
+            "Out of bounds",
+            "Avg bus",
+            "Collective test",
+            "_perf",
+        ])
+    {
+        Kind::Closed
+    } else {
+        Kind::Loose
+    };
+    Piece {
+        whole,
+        body,
+        width: whole.chars().count(),
+        kind,
+    }
+}
+
+/// Whether `text` was cut between `host:pid:tid` and its `[device]`.
+fn ends_in_origin(text: &str) -> bool {
+    text.ends_with(|c: char| c.is_ascii_digit()) && line::origin(&format!("{text} [")).is_some()
+}
+
+/// Whether `next` is the rest of `last`: it starts nothing, and its first word had no room there.
+fn continues(joined: &str, last: &Piece, next: &Piece, width: usize) -> bool {
+    // A line with a message of its own continues only a prefix that still lacks one.
+    let second_message = line::split(next.body).is_some() && line::split(joined).is_some();
+    // Proportional fonts wrap unevenly, so some room may be left.
+    next.kind == Kind::Loose && !second_message && needed(last, next) > width - width / 5
+}
+
+fn needed(last: &Piece, next: &Piece) -> usize {
+    last.width + 1 + next.body.split_whitespace().next().map_or(0, str::len)
+}
+
+/// Whether lines were cut at `width` exactly, as a terminal does, and not between words.
+fn breaks_mid_word<'a>(lines: impl Iterator<Item = Piece<'a>>, width: usize) -> bool {
+    let mut endings = HashSet::new();
+    let mut open: Option<Piece> = None;
+    for next in lines {
+        let wrapped = open.filter(|last| next.kind == Kind::Loose && needed(last, &next) > width);
+        match &wrapped {
+            // One space may have been trimmed from the end of a full line.
+            Some(last) if last.width + 1 < width && !last.body.contains("  ") => return false,
+            Some(last) if last.width == width => {
+                endings
+                    .insert(&last.whole[last.whole.floor_char_boundary(width.saturating_sub(6))..]);
+            }
+            _ => {}
+        }
+        open = (next.kind == Kind::Long || wrapped.is_some()).then_some(next);
+    }
+    let usual = width.is_multiple_of(10) || width == 132;
+    endings.len() >= if usual { 1 } else { 3 }
+}
