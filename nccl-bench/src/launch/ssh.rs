@@ -117,7 +117,7 @@ pub(super) fn rank_script(program: &OsStr, invocation: &Invocation) -> anyhow::R
     for (name, value) in variables {
         anyhow::ensure!(is_identifier(&name), "{name:?} cannot name a variable");
         script.extend(match value {
-            Some(value) => [b"export ", name.as_bytes(), b"=", &quote(&value)?, b"\n"].concat(),
+            Some(value) => [b"export ", name.as_bytes(), b"=", &*quote(&value)?, b"\n"].concat(),
             None => format!("unset {name}\n").into_bytes(),
         });
     }

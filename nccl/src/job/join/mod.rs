@@ -3,7 +3,7 @@
 //! Rank 0 (the host) listens at a known place and the others (guests) dial it. Whoever listens speaks
 //! first, so a guest writes nothing to a port that some other program holds. When all have said hello,
 //! the host sends the roster; each guest dials the guests below it; and when all are linked, the host
-//! lets them go. Nothing here blocks except in [`Request::pause`].
+//! lets them go. No socket here ever blocks.
 
 mod dial;
 mod door;
@@ -11,6 +11,7 @@ mod guest;
 mod host;
 mod interfaces;
 mod message;
+mod mpirun;
 mod venue;
 
 use std::collections::BTreeMap;
@@ -47,10 +48,16 @@ pub(super) fn join(
     address: Option<(String, u16)>,
     env: Env<'_>,
 ) -> Result<Joined, JobError> {
-    let venue = Venue::choose(&request.place, address, env)?;
+    if address.is_none() && mpirun::is_needed(&request.place, env) {
+        return mpirun::join(request, env);
+    }
+    meet(request, &Venue::choose(&request.place, address, env)?, env)
+}
+
+fn meet(request: &Request, venue: &Venue, env: Env<'_>) -> Result<Joined, JobError> {
     match request.place.rank {
-        0 => host::open(request, &venue),
-        _ => guest::join(request, &venue, env),
+        0 => host::open(request, venue),
+        _ => guest::join(request, venue, env),
     }
 }
 

@@ -53,6 +53,7 @@ impl Venue {
             }
             (_, Some(host), _) => Venue::at_master(place, &host, env),
             (Launcher::Slurm, None, Some(nodes)) => launchers_own(&first_node(&nodes)),
+            (_, None, _) if place.is_on_one_host() => Venue::at_master(place, "localhost", env),
             (_, None, _) => Err(JobError::settings(format!(
                 "this is rank {} of {} (from {}), but MASTER_ADDR is not set; set it on every rank \
                  to the address of rank 0's host",
@@ -142,4 +143,84 @@ fn first_node(list: &str) -> String {
         }
     }
     name
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn venue(variables: &str) -> Result<Venue, JobError> {
+        let get = crate::job::tests::variables(variables);
+        let place = Placement::read(Env(&get))?.unwrap();
+        Venue::choose(&place, None, Env(&get))
+    }
+
+    const PLAIN: &str = "RANK=1 WORLD_SIZE=2 MASTER_ADDR=a";
+    const SRUN: &str =
+        "SLURM_PROCID=1 SLURM_STEP_NUM_TASKS=2 SLURM_JOB_ID=9 SLURM_STEP_NODELIST=n[08-09]";
+
+    #[test]
+    fn master_port_is_left_to_torchrun() {
+        assert_eq!(venue(PLAIN).unwrap().ports[0], 29500);
+        let under = |more| venue(&format!("{PLAIN} TORCHELASTIC_RUN_ID=none {more}")).unwrap();
+        // Ranks of different releases must agree on these.
+        assert_eq!(
+            under("MASTER_PORT=29500").ports,
+            [27751, 28748, 26153, 28814]
+        );
+        assert_ne!(
+            under("MASTER_PORT=29500").job,
+            under("MASTER_PORT=29501").job
+        );
+        // Nodes count their restarts separately.
+        assert_eq!(under("TORCHELASTIC_RESTART_COUNT=1"), under(""));
+    }
+
+    #[test]
+    fn srun_meets_on_the_first_node_and_steps_stay_apart() {
+        let step = |n| venue(&format!("{SRUN} SLURM_STEP_ID={n}")).unwrap();
+        assert_eq!(step(0).hosts, ["n08"]);
+        assert_ne!(step(0).job, step(1).job);
+        assert_ne!(step(0).ports, step(1).ports);
+        let named = venue(&format!(
+            "{SRUN} SLURM_STEP_ID=0 MASTER_ADDR=a MASTER_PORT=77"
+        ))
+        .unwrap();
+        assert_eq!((named.hosts[0].as_str(), named.ports[0]), ("a", 77));
+        for (list, first) in [
+            ("a", "a"),
+            ("a-1,b", "a-1"),
+            ("r[1-2]-g[007,9],x", "r1-g007"),
+        ] {
+            assert_eq!(first_node(list), first);
+        }
+    }
+
+    #[test]
+    fn rank_0_listens_on_loopback_only_when_every_rank_is_local() {
+        let loopback = |more| {
+            venue(&format!("RANK=0 WORLD_SIZE=2 {more}"))
+                .unwrap()
+                .loopback
+        };
+        assert!(loopback("MASTER_ADDR=localhost LOCAL_WORLD_SIZE=2").is_some());
+        assert!(loopback("MASTER_ADDR=localhost").is_none());
+        assert!(loopback("MASTER_ADDR=spark LOCAL_WORLD_SIZE=2").is_none());
+    }
+
+    #[test]
+    fn bad_addresses_are_named() {
+        for (variables, named) in [
+            ("", "MASTER_ADDR is not set"),
+            ("MASTER_ADDR=a:29500", "the port in MASTER_PORT"),
+            ("MASTER_ADDR=tcp://a", "only a host name"),
+            ("MASTER_ADDR=a MASTER_PORT=0", "MASTER_PORT=\"0\""),
+            ("MASTER_ADDR=a MASTER_PORT=65536", "MASTER_PORT=\"65536\""),
+        ] {
+            let error = venue(&format!("RANK=0 WORLD_SIZE=2 {variables}")).unwrap_err();
+            assert!(error.to_string().contains(named), "{error}");
+        }
+        let pasted = venue("RANK=0 WORLD_SIZE=2 MASTER_ADDR=\"[fd00::1]\"\r").unwrap();
+        assert_eq!(pasted.hosts, ["fd00::1"]);
+    }
 }
