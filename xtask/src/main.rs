@@ -2,11 +2,15 @@
 
 mod bindings;
 mod bundle;
+mod driver;
 mod nvrtc;
+mod packaging;
 mod ptx;
+mod run;
 mod wheel;
 mod workspace;
 
+use std::ffi::OsString;
 use std::io::Write;
 
 use anyhow::Result;
@@ -16,6 +20,13 @@ use clap::Parser;
 #[derive(Parser)]
 #[command(bin_name = "cargo xtask")]
 enum Task {
+    /// Run nccl-bench, with whatever set-up this machine lacks
+    #[command(disable_help_flag = true)]
+    Run {
+        /// nccl-bench's arguments
+        #[arg(trailing_var_arg = true, allow_hyphen_values = true)]
+        args: Vec<OsString>,
+    },
     /// Regenerate nccl-sys's bindings from NVIDIA's header (needs libclang)
     Bindings {
         /// Fail if the committed file differs, and change nothing
@@ -30,6 +41,8 @@ enum Task {
     },
     /// Gather the GPU tests and programs in a folder that runs without Rust
     Bundle(bundle::Options),
+    /// Install and depend on the crates from outside the checkout
+    PackageTest,
     /// Fetch one of NVIDIA's NCCL wheels, and print the NCCL_HOME for it
     Nccl {
         /// A release such as 2.28.9
@@ -43,6 +56,8 @@ enum Task {
 
 fn main() -> Result<()> {
     match Task::parse() {
+        Task::Run { args } => run::run(&args),
+        Task::PackageTest => packaging::test(),
         Task::Bindings { check } => bindings::regenerate(check),
         Task::Ptx { check } => ptx::regenerate(check),
         Task::Bundle(options) => bundle::bundle(&options),

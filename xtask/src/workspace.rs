@@ -45,6 +45,8 @@ pub struct Package {
     pub id: String,
     pub name: String,
     pub targets: Vec<Target>,
+    /// The registries that it is limited to, if it is limited.
+    pub publish: Option<Vec<String>>,
 }
 
 #[derive(Deserialize)]
