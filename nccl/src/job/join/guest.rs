@@ -70,8 +70,9 @@ impl<'a> Guest<'a> {
             }
             if request.is_late() {
                 let mut detail = format!(
-                    "check that it was started, that its address is right and that no firewall is \
-                     in the way (tried {})",
+                    "check that it was started, that its address is right, that no firewall is in \
+                     the way, and that no other process has joined as rank {} (tried {})",
+                    request.place.rank,
                     dialler.report()
                 );
                 detail.extend(turned_away.map(|(_, error)| format!("; {error}")));
