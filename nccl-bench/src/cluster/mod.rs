@@ -1,1 +1,5 @@
 //! `doctor` and `env`.
+
+mod local;
+
+pub use local::snapshot;
