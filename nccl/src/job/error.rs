@@ -168,7 +168,7 @@ impl JobError {
 }
 
 /// "rank 2", "ranks 1 and 2" or "ranks 1, 4-7 and 9", from ranks in ascending order.
-pub(super) fn name_ranks(ranks: &[usize]) -> String {
+pub(crate) fn name_ranks(ranks: &[usize]) -> String {
     let mut parts: Vec<String> = ranks
         .chunk_by(|a, b| a.checked_add(1) == Some(*b))
         .flat_map(|run| match run {

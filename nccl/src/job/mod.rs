@@ -32,6 +32,7 @@ use std::time::{Duration, Instant};
 
 pub use builder::JobBuilder;
 pub use error::JobError;
+pub(crate) use error::name_ranks;
 pub use member::{Member, PeerState};
 pub use placement::{Launcher, Placement};
 
@@ -158,7 +159,6 @@ impl Job {
 }
 
 /// Channels for the communicator. A channel is any number that the ranks agree on.
-#[cfg_attr(not(test), allow(dead_code))]
 impl Job {
     /// Sends `bytes` without waiting for the peer. A message to a rank that has gone is dropped.
     pub(crate) fn post(&self, to: usize, channel: u64, bytes: &[u8]) -> Result<(), JobError> {

@@ -6,6 +6,7 @@ mod mpirun;
 mod namespaces;
 mod processes;
 mod rank;
+mod slurm;
 mod strays;
 
 use std::net::TcpListener;

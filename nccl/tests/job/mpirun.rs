@@ -39,7 +39,7 @@ fn two_hosts_need_no_variable() {
 fn a_ring_links_up_with_rank_0_away_from_mpirun_and_a_bad_hint() {
     let hosts = Hosts::new(3);
     let mut mpirun = hosts.mpirun("beta:2");
-    mpirun.args(["--mca", "mca_base_env_list", "NCCL_SOCKET_IFNAME=fabric"]);
+    mpirun.args(["-x", "NCCL_SOCKET_IFNAME=fabric"]);
     ranks(&mut mpirun, 2, "gather").args([":", "-H", "gamma:1"]);
     ranks(&mut mpirun, 1, "gather").args([":", "-H", "alpha:1"]);
     let reports = succeed(ranks(&mut mpirun, 1, "gather"));
@@ -88,6 +88,16 @@ fn without_libpmix_libmpi_serves() {
     }
     mpirun.args(["-x", "MPI_HOME=/tmp/mpi"]);
     assert_eq!(succeed(ranks(&mut mpirun, 2, "gather")), ONE_EACH);
+}
+
+#[test]
+#[ignore = "needs root and mpirun"]
+fn the_program_can_be_using_mpi_itself() {
+    let hosts = Hosts::new(2);
+    assert_eq!(
+        succeed(ranks(&mut hosts.mpirun("alpha:1,beta:1"), 2, "mpi")),
+        ONE_EACH
+    );
 }
 
 /// Runs one rank on each host, with plain variables and the given `MASTER_ADDR`.

@@ -14,6 +14,7 @@ pub const NAMES: [&str; 3] = ["alpha", "beta", "gamma"];
 pub struct Hosts {
     /// Each keeps a host's namespaces alive until its input ends.
     anchors: Vec<Child>,
+    servers: Vec<Child>,
     /// The tests' own files, which every host sees.
     pub folder: tempfile::TempDir,
 }
@@ -29,7 +30,11 @@ impl Hosts {
         let anchors = (0..count)
             .map(|host| anchor(host, count, folder.path()))
             .collect();
-        let hosts = Hosts { anchors, folder };
+        let hosts = Hosts {
+            anchors,
+            servers: Vec::new(),
+            folder,
+        };
         for (a, b) in (0..count).flat_map(|b| (0..b).map(move |a| (a, b))) {
             let other = hosts.anchors[b].id();
             hosts.sh(
@@ -51,7 +56,7 @@ impl Hosts {
     pub fn command(&self, host: usize, program: impl AsRef<std::ffi::OsStr>) -> Command {
         let mut command = Command::new("nsenter");
         command.args(["-n", "-u", "-m", "-t", &self.anchors[host].id().to_string()]);
-        let path = std::env::var("PATH").unwrap();
+        let path = std::env::var("PATH").unwrap() + ":/usr/sbin";
         command
             .arg(program)
             .env_clear()
@@ -59,6 +64,17 @@ impl Hosts {
             .env("HOME", "/tmp");
         command.stdin(Stdio::null());
         command
+    }
+
+    /// Runs a command line on `host` until the hosts are dropped.
+    pub fn serve(&mut self, host: usize, command: &str) {
+        let mut shell = self.command(host, "sh");
+        self.servers.push(
+            shell
+                .args(["-c", &format!("exec {command} 2>>/tmp/servers.log")])
+                .spawn()
+                .unwrap(),
+        );
     }
 
     /// Runs a script that must succeed, and returns its output.
@@ -114,8 +130,9 @@ impl Hosts {
 
 impl Drop for Hosts {
     fn drop(&mut self) {
-        for anchor in &mut self.anchors {
-            let _ = anchor.wait();
+        for child in self.servers.iter_mut().chain(&mut self.anchors) {
+            let _ = child.kill();
+            let _ = child.wait();
         }
     }
 }

@@ -54,6 +54,7 @@ fn a_process_with_no_launcher_is_a_job_of_one() {
         "gather" => println!("rank: {}", gather(builder)),
         "hurry" => println!("rank: {}", gather(builder.timeout(Duration::from_secs(5)))),
         "absent" => std::thread::sleep(Duration::from_secs(8)),
+        "mpi" => with_mpi(|| println!("rank: {}", gather(builder))),
         "cycle" => cycle(&builder),
         "hold" => hold(builder),
         _ => panic!("unknown act {act}"),
@@ -74,6 +75,20 @@ fn gather(builder: JobBuilder) -> String {
         job.world_size(),
         job.local_size()
     )
+}
+
+fn with_mpi(work: impl FnOnce()) {
+    use libloading::os::unix::{Library, RTLD_GLOBAL, RTLD_LAZY};
+    // SAFETY: this is Open MPI's library, the types are those in mpi.h, and it stays loaded.
+    unsafe {
+        let mpi = Library::open(Some("libmpi.so.40"), RTLD_LAZY | RTLD_GLOBAL).unwrap();
+        let init = mpi.get::<unsafe extern "C" fn(usize, usize) -> i32>("MPI_Init");
+        let finalize = mpi.get::<unsafe extern "C" fn() -> i32>("MPI_Finalize");
+        assert_eq!(init.unwrap()(0, 0), 0);
+        work();
+        assert_eq!(finalize.unwrap()(), 0);
+        std::mem::forget(mpi);
+    }
 }
 
 fn cycle(builder: &JobBuilder) {

@@ -4,8 +4,8 @@ use proptest::collection::vec;
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 
-use crate::job::error::name_ranks;
 use crate::job::frame::{Frame, Lane};
+use crate::job::name_ranks;
 use crate::job::wire::Incoming;
 
 /// Gives `piece` bytes at a time, and has nothing on every other call.
