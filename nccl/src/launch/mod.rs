@@ -1,0 +1,384 @@
+//! The one path by which operations reach NCCL: check, lock, record, compare, order, mark, issue.
+
+mod batch;
+mod compare;
+mod group;
+
+use std::sync::MutexGuard;
+
+use cudarc::driver::{CudaStream, DriverError};
+use nccl_sys::ncclResult_t;
+
+pub(crate) use batch::Batches;
+pub(crate) use compare::compare_one;
+pub use group::Group;
+
+use crate::comm::Shared;
+use crate::cuda::{self, Backoff, lock};
+use crate::handle::{grouped, is_failure};
+use crate::library::{newer, outcome};
+use crate::op::{Call, Form, ONE_SIDED, Target};
+use crate::watch::{Launch, Mark};
+use crate::{Communicator, Error, Operation, Result, graph};
+
+/// Consecutive calls on one communicator and one stream.
+pub(crate) struct Lane<'a, 'op> {
+    comm: &'a Communicator,
+    shared: &'a Shared,
+    stream: &'a CudaStream,
+    calls: &'a mut [Call<'op>],
+    capturing: bool,
+    /// Held by the first lane of each communicator.
+    lock: Option<MutexGuard<'a, ()>>,
+    launch: Option<Launch>,
+    mark: Option<Mark>,
+}
+
+#[derive(Clone, Copy)]
+pub(crate) enum Mode<'a> {
+    Plain,
+    /// The caller owns the memory, and will make its home streams wait before giving it up.
+    Owned,
+    /// The calls describe a graph, which the closure launches.
+    Replay(&'a dyn Fn() -> Result<(), DriverError>),
+}
+
+/// Launches `lanes` as one group. Whatever the outcome, no memory is left in use unprotected.
+#[inline(always)]
+pub(crate) fn launch(lanes: &mut [Lane<'_, '_>], mode: Mode<'_>) -> Result<()> {
+    for lane in &mut *lanes {
+        lane.check()?;
+    }
+    match lanes {
+        [lane] => lane.lock = Some(lock(&lane.shared.calls)),
+        _ => lock_all(lanes),
+    }
+    for lane in &*lanes {
+        lane.shared.ready(lane.name())?;
+    }
+    let mut careful = false;
+    for lane in &mut *lanes {
+        lane.record();
+        careful |= lane.capturing || lane.compares(mode);
+    }
+    if careful {
+        compare::lanes(lanes, mode)?;
+    }
+
+    let several = lanes.len() > 1;
+    let mut result = prepare(lanes).and_then(|()| match mode {
+        Mode::Replay(replay) => replay().map_err(|cause| Error::cuda("launching a graph", cause)),
+        _ => issue(lanes),
+    });
+    for lane in &mut *lanes {
+        if let Err(cause) = lane.finish(several, mode) {
+            result = result.and(Err(Error::cuda(lane.name(), cause)));
+        }
+    }
+    if let Err(error) = result {
+        return Err(give_up(lanes, error));
+    }
+    lanes.iter().try_for_each(|lane| lane.shared.unfailed())
+}
+
+/// Locks each communicator once, in an order that every thread shares.
+fn lock_all(lanes: &mut [Lane<'_, '_>]) {
+    let mut order: Vec<_> = lanes.iter_mut().collect();
+    order.sort_by_key(|lane| lane.shared as *const Shared);
+    order.dedup_by_key(|lane| lane.shared as *const Shared);
+    for lane in order {
+        lane.lock = Some(lock(&lane.shared.calls));
+    }
+}
+
+/// Orders each stream behind its memory's earlier uses, and only then marks the start.
+#[inline(always)]
+fn prepare(lanes: &mut [Lane<'_, '_>]) -> Result<()> {
+    let several = lanes.len() > 1;
+    for lane in &mut *lanes {
+        lane.claim(several)
+            .map_err(|cause| Error::cuda(lane.name(), cause))?;
+    }
+    let group = if several {
+        crate::peers::nonce() | 1
+    } else {
+        0
+    };
+    for index in 0..lanes.len() {
+        let (earlier, [lane, ..]) = lanes.split_at_mut(index) else {
+            break;
+        };
+        // One rank has nobody to wait for.
+        if lane.shared.size > 1
+            && !earlier
+                .iter()
+                .rev()
+                .any(|other| other.shares_stream_with(lane))
+        {
+            lane.begin(group)?;
+        }
+    }
+    Ok(())
+}
+
+#[inline(always)]
+fn issue(lanes: &[Lane<'_, '_>]) -> Result<()> {
+    let Some(first) = lanes.first() else {
+        return Ok(());
+    };
+    let status = match (lanes, &*first.calls) {
+        ([_], [call]) if !first.capturing => {
+            // SAFETY: the call was checked and claimed, and the lock is held on a live communicator.
+            first
+                .shared
+                .handle
+                .settle(unsafe { call.issue(first.target()) })
+        }
+        _ => issue_group(first, lanes),
+    };
+    if status == ncclResult_t::ncclSuccess {
+        return Ok(());
+    }
+    let operation = first
+        .launch
+        .map(|launch| launch.to_string())
+        .unwrap_or_default();
+    outcome(
+        first.shared.handle.library,
+        status,
+        operation,
+        Some(first.shared.rank),
+    )
+}
+
+fn issue_group(first: &Lane<'_, '_>, lanes: &[Lane<'_, '_>]) -> ncclResult_t {
+    let issue_all = || {
+        let status = grouped(first.shared.handle.library, || {
+            for lane in lanes {
+                if cuda::bind(&lane.shared.context).is_err() {
+                    return ncclResult_t::ncclUnhandledCudaError;
+                }
+                // SAFETY: each call was checked and claimed, and the lock is held on a live communicator.
+                let mut statuses = lane
+                    .calls
+                    .iter()
+                    .map(|call| unsafe { call.issue(lane.target()) });
+                if let Some(failure) = statuses.find(|&status| is_failure(status)) {
+                    return failure;
+                }
+            }
+            ncclResult_t::ncclSuccess
+        });
+        // Every communicator is waited for, whichever fails.
+        let settled = lanes
+            .iter()
+            .filter(|lane| lane.lock.is_some())
+            .map(|lane| lane.shared.handle.settle(status));
+        settled.fold(ncclResult_t::ncclSuccess, |first, next| {
+            if is_failure(first) { first } else { next }
+        })
+    };
+    // Under capture no mark is written yet, but a first use still connects, and may wait for peers.
+    let watched = lanes.iter().filter(|lane| lane.capturing);
+    on_hosts(&watched.collect::<Vec<_>>(), &issue_all)
+}
+
+/// Runs `wait` where each lane's watchdog can see it.
+fn on_hosts<R>(lanes: &[&Lane<'_, '_>], wait: &dyn Fn() -> R) -> R {
+    let Some((lane, rest)) = lanes.split_first() else {
+        return wait();
+    };
+    let others: Vec<_> = rest
+        .iter()
+        .copied()
+        .filter(|other| !std::ptr::eq(other.shared, lane.shared))
+        .collect();
+    match lane.launch {
+        Some(launch) => lane
+            .shared
+            .progress
+            .on_host(launch, || on_hosts(&others, wait)),
+        None => on_hosts(rest, wait),
+    }
+}
+
+/// Fails the communicators, unless NCCL only refused the arguments and launched nothing.
+#[cold]
+fn give_up(lanes: &mut [Lane<'_, '_>], error: Error) -> Error {
+    for lane in &mut *lanes {
+        lane.lock = None;
+    }
+    let errors: Vec<_> = lanes
+        .iter()
+        .map(|lane| lane.shared.fail_unless_refused(error.clone()))
+        .collect();
+    errors.into_iter().next().unwrap_or(error)
+}
+
+impl<'a, 'op> Lane<'a, 'op> {
+    #[inline]
+    pub(crate) fn new(
+        comm: &'a Communicator,
+        stream: &'a CudaStream,
+        calls: &'a mut [Call<'op>],
+    ) -> Self {
+        Self {
+            comm,
+            shared: comm.shared(),
+            stream,
+            calls,
+            capturing: false,
+            lock: None,
+            launch: None,
+            mark: None,
+        }
+    }
+
+    #[inline]
+    fn name(&self) -> &'static str {
+        self.calls
+            .first()
+            .map_or("group", |call| call.operation.name())
+    }
+
+    fn shares_stream_with(&self, other: &Self) -> bool {
+        std::ptr::eq(self.shared, other.shared)
+            && self.stream.cu_stream() == other.stream.cu_stream()
+    }
+
+    #[inline]
+    fn target(&self) -> Target<'_> {
+        let Shared {
+            handle, rank, size, ..
+        } = self.shared;
+        Target {
+            library: handle.library,
+            comm: handle.raw,
+            stream: self.stream,
+            rank: *rank,
+            size: *size,
+        }
+    }
+
+    /// Everything that can be refused before anything has happened.
+    #[inline(always)]
+    fn check(&mut self) -> Result<()> {
+        let shared = self.shared;
+        shared.on_device(self.name(), "the stream", self.stream.context())?;
+        for call in &mut *self.calls {
+            let name = call.operation.name();
+            call.measure(shared.rank, shared.size)
+                .map_err(|reason| shared.invalid(name, reason))?;
+            for region in call.regions() {
+                shared.on_device(name, "the memory", region.home().context())?;
+            }
+            if matches!(
+                call.operation,
+                Operation::Put | Operation::Signal | Operation::WaitSignal
+            ) {
+                let library = shared.handle.library;
+                newer(library, library.functions().ncclSignal, name, ONE_SIDED)?;
+                if matches!(call.form, Form::Into { owner, .. } if owner != shared.handle.raw) {
+                    return Err(shared.invalid(name, "the window belongs to another communicator"));
+                }
+            }
+        }
+        let capturing = cuda::bind(&shared.context).and_then(|()| cuda::is_capturing(self.stream));
+        self.capturing = capturing.map_err(|cause| Error::cuda(self.name(), cause))?;
+        if self.capturing {
+            graph::admit(self.comm, self.stream, self.calls)?;
+        }
+        Ok(())
+    }
+
+    #[inline(always)]
+    fn record(&mut self) {
+        let more = self.calls.len().saturating_sub(1);
+        for call in &*self.calls {
+            let (signature, collective) = (call.signature(), call.operation.is_collective());
+            let number = self.shared.recorder.record(signature, collective);
+            if self
+                .launch
+                .is_none_or(|known| collective && !known.signature.operation().is_collective())
+            {
+                self.launch = Some(Launch {
+                    number,
+                    signature,
+                    more,
+                });
+            }
+        }
+    }
+
+    /// NCCL registers captured buffers by itself, and then peers write them with their own counts.
+    #[inline]
+    fn compares(&self, mode: Mode<'_>) -> bool {
+        let policy = &self.shared.policy;
+        let graph = self.capturing || matches!(mode, Mode::Replay(_));
+        self.shared.size > 1 && (policy.compare || (graph && !policy.trusted))
+    }
+
+    #[inline(always)]
+    fn claim(&mut self, rebind: bool) -> Result<(), DriverError> {
+        if rebind {
+            cuda::bind(&self.shared.context)?;
+        }
+        for call in &mut *self.calls {
+            if let Some(region) = &mut call.input {
+                call.claims[0] = region.claim(self.stream, self.capturing)?;
+            }
+            if let Some(region) = &mut call.output {
+                call.claims[1] = region.claim(self.stream, self.capturing)?;
+            }
+        }
+        Ok(())
+    }
+
+    fn begin(&mut self, group: u64) -> Result<()> {
+        let (shared, stream, capturing) = (self.shared, self.stream, self.capturing);
+        let Some(launch) = self.launch else {
+            return Ok(());
+        };
+        let begin = || {
+            let mut backoff = None;
+            loop {
+                let bound = if group == 0 {
+                    Ok(())
+                } else {
+                    cuda::bind(&shared.context)
+                };
+                let mark =
+                    bound.and_then(|()| shared.progress.begin(stream, launch, group, capturing));
+                if let Some(mark) = mark.map_err(|cause| Error::cuda(launch, cause))? {
+                    return Ok(mark);
+                }
+                shared.unfailed()?;
+                backoff.get_or_insert_with(Backoff::new).pause();
+            }
+        };
+        self.mark = shared.batches.begin(stream, capturing, launch, begin)?;
+        Ok(())
+    }
+
+    #[inline(always)]
+    fn finish(&mut self, rebind: bool, mode: Mode<'_>) -> Result<(), DriverError> {
+        let mut result = if rebind {
+            cuda::bind(&self.shared.context)
+        } else {
+            Ok(())
+        };
+        if let Some(mark) = self.mark {
+            result = result.and(self.shared.progress.end(self.stream, mark));
+        }
+        let rejoin = !self.capturing && !matches!(mode, Mode::Owned);
+        for call in &*self.calls {
+            if let Some(region) = &call.input {
+                result = result.and(region.release(call.claims[0], self.stream, rejoin));
+            }
+            if let Some(region) = &call.output {
+                result = result.and(region.release(call.claims[1], self.stream, rejoin));
+            }
+        }
+        result
+    }
+}

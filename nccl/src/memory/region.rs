@@ -1,0 +1,240 @@
+//! A borrowed range of device memory, and the ordering that keeps it alive.
+//!
+//! All memory has a home stream, and is freed only behind that stream's work. So an operation on
+//! the home stream needs no bookkeeping, and one on another stream is safe once the home stream
+//! waits for it. cudarc's events are honoured too, but cannot replace that wait: they remember only
+//! the last reader, and `CudaSlice` ignores them when the last extra stream has been dropped.
+
+use std::sync::Arc;
+
+use cudarc::driver::sys::{self, CUevent};
+use cudarc::driver::{
+    CudaStream, CudaView, CudaViewMut, DevicePtr, DevicePtrMut, DeviceSlice, DriverError,
+    SyncOnDrop,
+};
+
+use super::Allocation;
+use crate::graph;
+
+/// Invariant: `start..start + bytes` lies inside the backing memory.
+#[derive(Debug)]
+pub(crate) struct Region<'a> {
+    /// An address, or for cudarc's memory an offset into the view.
+    start: u64,
+    pub(crate) bytes: usize,
+    backing: Backing<'a>,
+}
+
+#[derive(Debug)]
+enum Backing<'a> {
+    Foreign(&'a Arc<CudaStream>),
+    Ours(&'a Arc<Allocation>),
+    Shared(CudaView<'a, u8>),
+    Exclusive(CudaViewMut<'a, u8>),
+}
+
+/// A region that a stream may now use.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Claim {
+    pub(crate) address: u64,
+    /// cudarc's event, to be recorded behind the use.
+    event: Option<CUevent>,
+}
+
+impl Claim {
+    pub(crate) const fn at(address: u64) -> Self {
+        Self {
+            address,
+            event: None,
+        }
+    }
+}
+
+impl<'a> Region<'a> {
+    /// # Safety
+    /// As [`View::from_raw`](super::View::from_raw).
+    #[inline]
+    pub(super) unsafe fn foreign(home: &'a Arc<CudaStream>, start: u64, bytes: usize) -> Self {
+        Self {
+            start,
+            bytes,
+            backing: Backing::Foreign(home),
+        }
+    }
+
+    #[inline]
+    pub(super) fn ours(allocation: &'a Arc<Allocation>) -> Self {
+        Self {
+            start: allocation.address,
+            bytes: allocation.bytes,
+            backing: Backing::Ours(allocation),
+        }
+    }
+
+    #[inline]
+    pub(super) fn shared<T>(view: &CudaView<'a, T>) -> Self {
+        let bytes = view.num_bytes();
+        // SAFETY: any memory is valid as bytes.
+        let view = unsafe { view.transmute(bytes) }.expect("the size is unchanged");
+        Self {
+            start: 0,
+            bytes,
+            backing: Backing::Shared(view),
+        }
+    }
+
+    #[inline]
+    pub(super) fn exclusive<T>(mut view: CudaViewMut<'a, T>) -> Self {
+        let bytes = view.num_bytes();
+        // SAFETY: only `Element`s get here, and any bytes are valid for them.
+        let short = unsafe { view.transmute_mut::<u8>(bytes) }.expect("the size is unchanged");
+        // SAFETY: it holds only references that `view` held for `'a`, and `view` is never used again.
+        let view =
+            unsafe { std::mem::transmute::<CudaViewMut<'_, u8>, CudaViewMut<'a, u8>>(short) };
+        Self {
+            start: 0,
+            bytes,
+            backing: Backing::Exclusive(view),
+        }
+    }
+
+    /// A part of this region, for reading.
+    ///
+    /// # Safety
+    /// The part lies inside the region, and nothing writes it through another region meanwhile.
+    #[inline]
+    pub(super) unsafe fn part(&self, offset: usize, bytes: usize) -> Self {
+        // SAFETY: the caller's promises are the same.
+        let mut part = unsafe { self.part_mut(offset, bytes) };
+        if let Backing::Exclusive(view) = part.backing {
+            part.backing = Backing::Shared(view.into_view());
+        }
+        part
+    }
+
+    /// A part of this region, with the same rights.
+    ///
+    /// # Safety
+    /// The part lies inside the region, and no other region is used on it meanwhile.
+    #[inline]
+    pub(super) unsafe fn part_mut(&self, offset: usize, bytes: usize) -> Self {
+        // SAFETY: a backing is plain numbers and shared references, with no destructor.
+        let backing = unsafe { std::ptr::read(&self.backing) };
+        Self {
+            start: self.start + offset as u64,
+            bytes,
+            backing,
+        }
+    }
+
+    #[inline]
+    pub(crate) fn home(&self) -> &Arc<CudaStream> {
+        match &self.backing {
+            Backing::Foreign(home) => home,
+            Backing::Ours(allocation) => &allocation.home,
+            Backing::Shared(view) => view.stream(),
+            Backing::Exclusive(view) => view.stream(),
+        }
+    }
+
+    /// The address, unless the memory is cudarc's, which tells it only to a stream.
+    pub(crate) fn address(&self) -> Option<u64> {
+        matches!(self.backing, Backing::Foreign(_) | Backing::Ours(_)).then_some(self.start)
+    }
+
+    /// Makes the [`Graph`](crate::Graph) that this thread is capturing, if any, keep the memory.
+    pub(crate) fn keep_in_graph(&self) {
+        if let Backing::Ours(allocation) = self.backing {
+            graph::keep_memory(allocation);
+        }
+    }
+
+    #[inline]
+    fn is_home(&self, stream: &CudaStream) -> bool {
+        self.home().cu_stream() == stream.cu_stream()
+    }
+
+    /// Orders `stream`, which is on the same GPU, behind earlier uses of the memory.
+    #[inline]
+    pub(crate) fn claim(
+        &mut self,
+        stream: &CudaStream,
+        capturing: bool,
+    ) -> Result<Claim, DriverError> {
+        let (base, event) = match &mut self.backing {
+            Backing::Foreign(_) | Backing::Ours(_) => (0, None),
+            Backing::Shared(view) => defuse(view.device_ptr(stream)),
+            Backing::Exclusive(view) => defuse(view.device_ptr_mut(stream)),
+        };
+        let event = event.filter(|_| self.home().context().is_managing_stream_synchronization());
+        if event.is_none() && !capturing && !self.is_home(stream) {
+            stream.join(self.home())?;
+        }
+        Ok(Claim {
+            address: base + self.start,
+            event,
+        })
+    }
+
+    /// Notes a use that is now queued on `stream`, whose context is current.
+    #[inline]
+    pub(crate) fn release(
+        &self,
+        claim: Claim,
+        stream: &CudaStream,
+        rejoin: bool,
+    ) -> Result<(), DriverError> {
+        if rejoin && !self.is_home(stream) {
+            self.home().join(stream)?;
+        }
+        claim.event.map_or(Ok(()), |event| {
+            // SAFETY: the event belongs to the allocation that `self` still borrows.
+            unsafe { sys::cuEventRecord(event, stream.cu_stream()) }.result()
+        })
+    }
+
+    /// The pointer and guard that cudarc's own calls want.
+    pub(super) fn lend<'b>(&'b self, stream: &'b CudaStream) -> (u64, SyncOnDrop<'b>) {
+        let (base, guard) = match &self.backing {
+            Backing::Shared(view) => view.device_ptr(stream),
+            Backing::Exclusive(view) => view.device_ptr(stream),
+            Backing::Foreign(home) => (0, lend(home, stream)),
+            Backing::Ours(allocation) => (0, allocation.lend(stream)),
+        };
+        (base + self.start, guard)
+    }
+
+    /// As [`lend`](Self::lend), for writing.
+    pub(super) fn lend_mut<'b>(&'b mut self, stream: &'b CudaStream) -> (u64, SyncOnDrop<'b>) {
+        match self {
+            Self {
+                backing: Backing::Exclusive(view),
+                start,
+                ..
+            } => {
+                let (base, guard) = view.device_ptr_mut(stream);
+                (base + *start, guard)
+            }
+            _ => self.lend(stream),
+        }
+    }
+}
+
+/// Takes the event out of cudarc's guard: it must be recorded only when NCCL has really launched.
+#[inline]
+fn defuse((address, mut guard): (u64, SyncOnDrop<'_>)) -> (u64, Option<CUevent>) {
+    match &mut guard {
+        SyncOnDrop::Record(target) => (address, target.take().map(|(event, _)| event.cu_event())),
+        SyncOnDrop::Sync(_) => (address, None),
+    }
+}
+
+/// Orders one of cudarc's calls on `stream` with `home`. Its guard cannot make one stream wait for
+/// another, so away from home the host waits instead.
+pub(super) fn lend<'b>(home: &CudaStream, stream: &'b CudaStream) -> SyncOnDrop<'b> {
+    if home == stream || crate::cuda::is_capturing(stream) == Ok(true) {
+        return SyncOnDrop::Sync(None);
+    }
+    stream.context().record_err(stream.join(home));
+    SyncOnDrop::sync_stream(stream)
+}

@@ -1,0 +1,290 @@
+//! Where the GPU is: behind other work, inside one of our launches, or done.
+//!
+//! The stream writes a word of pinned host memory just before and just after each launch. Reading
+//! those words takes no driver call, so it works while the program is blocked in the driver or is
+//! capturing, and the writes are replayed with a graph. Time spent in a kernel ahead of the launch,
+//! or after it, never counts as time inside it.
+
+use std::collections::VecDeque;
+use std::fmt;
+use std::ptr::null_mut;
+use std::sync::Mutex;
+use std::sync::atomic::AtomicU32;
+use std::sync::atomic::Ordering::{Acquire, Relaxed};
+
+use cudarc::driver::sys::{self, CU_MEMHOSTALLOC_DEVICEMAP, CU_MEMHOSTALLOC_PORTABLE, CUresult};
+use cudarc::driver::{CudaStream, DriverError};
+
+use crate::Operation;
+use crate::cuda::lock;
+use crate::op::Signature;
+
+/// The most launches that may be unfinished. A further one waits, as it would in the driver.
+const SLOTS: usize = 4096;
+const QUEUED: u32 = 0;
+const RUNNING: u32 = 1;
+const DONE: u32 = 2;
+
+/// The word after the slots is shared by all captured launches: zero outside them, else twice a
+/// launch's place in `captured`, from 1. The watchdog sets the low bit, so that the next replay's
+/// write shows as progress.
+const REPLAY: usize = SLOTS;
+const SEEN: u32 = 1;
+const MAX_CAPTURED: usize = 1 << 16;
+
+/// `CU_STREAM_WRITE_VALUE_NO_MEMORY_BARRIER`: no data is read on the strength of a mark.
+const NO_BARRIER: u32 = 1;
+
+/// One or more operations launched together, known by the first collective among them.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Launch {
+    pub(crate) number: u64,
+    pub(crate) signature: Signature,
+    /// How many more operations there are.
+    pub(crate) more: usize,
+}
+
+impl fmt::Display for Launch {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self.signature.operation().is_collective() {
+            true => write!(f, "#{} {}", self.number, self.signature)?,
+            false => write!(f, "{} after #{}", self.signature, self.number)?,
+        }
+        match self.more {
+            0 => Ok(()),
+            more => write!(f, " (with {more} more)"),
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Activity {
+    Idle,
+    /// The launch is behind other work on its stream.
+    Queued(Launch),
+    /// The launch needs its peers. The number changes whenever there has been progress.
+    Waiting(Launch, u64),
+}
+
+impl Activity {
+    pub(crate) fn launch(self) -> Option<Launch> {
+        match self {
+            Self::Idle => None,
+            Self::Queued(launch) | Self::Waiting(launch, _) => Some(launch),
+        }
+    }
+}
+
+/// A launch that has begun, to be ended on the same stream.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Mark(usize);
+
+#[derive(Debug)]
+pub(crate) struct Progress {
+    words: *mut AtomicU32,
+    /// The address of `words` on the GPU.
+    address: u64,
+    state: Mutex<State>,
+}
+
+// SAFETY: `words` points at atomics that only `free` frees.
+unsafe impl Send for Progress {}
+// SAFETY: as above.
+unsafe impl Sync for Progress {}
+
+#[derive(Debug, Default)]
+struct State {
+    /// Unfinished launches, oldest first, each with the id of its group. The first has slot `retired`.
+    launches: VecDeque<(Launch, u64)>,
+    retired: u64,
+    captured: Vec<Launch>,
+    captures: usize,
+    /// A call that is waiting on the host.
+    host: Option<Launch>,
+    /// Counts replays seen and host waits begun.
+    steps: u64,
+    freed: bool,
+}
+
+impl Progress {
+    /// The communicator's context must be current.
+    pub(crate) fn new() -> Result<Self, DriverError> {
+        let (mut words, mut address, len) = (null_mut(), 0, SLOTS + 1);
+        // SAFETY: `words` is writable.
+        unsafe {
+            sys::cuMemHostAlloc(
+                &mut words,
+                4 * len,
+                CU_MEMHOSTALLOC_DEVICEMAP | CU_MEMHOSTALLOC_PORTABLE,
+            )
+        }
+        .result()?;
+        // SAFETY: that many words were just allocated.
+        unsafe { words.cast::<u32>().write_bytes(0, len) };
+        // SAFETY: the memory is mapped, and `address` is writable.
+        unsafe { sys::cuMemHostGetDevicePointer_v2(&mut address, words, 0) }.result()?;
+        let state = State {
+            launches: VecDeque::with_capacity(SLOTS),
+            ..State::default()
+        };
+        Ok(Self {
+            words: words.cast(),
+            address,
+            state: Mutex::new(state),
+        })
+    }
+
+    /// Borrowing `state` proves that `free` is not running.
+    fn word<'a>(&self, state: &'a State, index: usize) -> &'a AtomicU32 {
+        static GONE: AtomicU32 = AtomicU32::new(0);
+        if state.freed {
+            &GONE
+        } else {
+            // SAFETY: callers pass a slot or `REPLAY`, and the memory has not been freed.
+            unsafe { &*self.words.add(index) }
+        }
+    }
+
+    /// The word of the unfinished launch at `place`.
+    fn phase(&self, state: &State, place: usize) -> u32 {
+        self.word(state, (state.retired as usize + place) % SLOTS)
+            .load(Acquire)
+    }
+
+    fn retire(&self, state: &mut State) {
+        while !state.launches.is_empty() && self.phase(state, 0) == DONE {
+            state.launches.pop_front();
+            state.retired += 1;
+        }
+    }
+
+    fn write(&self, stream: &CudaStream, index: usize, value: u32) -> Result<(), DriverError> {
+        let (stream, address) = (stream.cu_stream(), self.address + 4 * index as u64);
+        // SAFETY: the word is ours, and is not freed before the stream has passed it.
+        match unsafe { sys::cuStreamWriteValue32_v2(stream, address, value, NO_BARRIER) } {
+            // SAFETY: as above.
+            CUresult::CUDA_ERROR_NOT_SUPPORTED => unsafe {
+                sys::cuMemsetD32Async(address, value, 1, stream)
+            },
+            status => status,
+        }
+        .result()
+    }
+
+    /// Marks the start of `launch` on `stream`, whose context is current. `None` if there is no room
+    /// yet. Launches with the same nonzero `group` start together.
+    pub(crate) fn begin(
+        &self,
+        stream: &CudaStream,
+        launch: Launch,
+        group: u64,
+        capturing: bool,
+    ) -> Result<Option<Mark>, DriverError> {
+        let mut state = lock(&self.state);
+        let (index, value) = if capturing {
+            let place = state.captures % MAX_CAPTURED;
+            state.captures += 1;
+            match state.captured.get_mut(place) {
+                Some(old) => *old = launch,
+                None => state.captured.push(launch),
+            }
+            (REPLAY, 2 * (place as u32 + 1))
+        } else {
+            if state.launches.len() == SLOTS {
+                self.retire(&mut state);
+            }
+            if state.launches.len() == SLOTS {
+                return Ok(None);
+            }
+            let index = (state.retired as usize + state.launches.len()) % SLOTS;
+            self.word(&state, index).store(QUEUED, Relaxed);
+            state.launches.push_back((launch, group));
+            (index, RUNNING)
+        };
+        drop(state);
+        // A graph holds other kernels too; the launches inside it have marks of their own.
+        if launch.signature.operation() != Operation::Replay {
+            self.write(stream, index, value)?;
+        }
+        Ok(Some(Mark(index)))
+    }
+
+    pub(crate) fn end(&self, stream: &CudaStream, Mark(index): Mark) -> Result<(), DriverError> {
+        self.write(stream, index, if index == REPLAY { 0 } else { DONE })
+    }
+
+    /// Runs `wait`, which blocks on the host for other ranks, where the watchdog can see it.
+    pub(crate) fn on_host<R>(&self, launch: Launch, wait: impl FnOnce() -> R) -> R {
+        let mut state = lock(&self.state);
+        state.host = Some(launch);
+        state.steps += 1;
+        drop(state);
+        let result = wait();
+        lock(&self.state).host = None;
+        result
+    }
+
+    /// How many launches have begun. They have all finished when [`finished`](Self::finished) says so.
+    pub(crate) fn begun(&self) -> u64 {
+        let state = lock(&self.state);
+        state.retired + state.launches.len() as u64
+    }
+
+    pub(crate) fn finished(&self, begun: u64) -> bool {
+        let mut state = lock(&self.state);
+        self.retire(&mut state);
+        state.retired >= begun
+    }
+
+    /// NCCL runs a communicator's launches in order, so only the oldest can be the one that waits.
+    pub(crate) fn activity(&self) -> Activity {
+        let mut state = lock(&self.state);
+        self.retire(&mut state);
+        let oldest = state.launches.front().copied();
+        let replay = self.word(&state, REPLAY).load(Acquire);
+        if let Some(&captured) = state.captured.get((replay as usize / 2).wrapping_sub(1)) {
+            if replay & SEEN == 0 {
+                let _ = self.word(&state, REPLAY).compare_exchange(
+                    replay,
+                    replay | SEEN,
+                    Relaxed,
+                    Relaxed,
+                );
+                state.steps += 1;
+            }
+            let graph =
+                oldest.filter(|(launch, _)| launch.signature.operation() == Operation::Replay);
+            let number = graph.map_or(captured.number, |(launch, _)| launch.number);
+            return Activity::Waiting(Launch { number, ..captured }, !state.steps);
+        }
+        let Some((launch, group)) = oldest else {
+            return state.host.map_or(Activity::Idle, |launch| {
+                Activity::Waiting(launch, !state.steps)
+            });
+        };
+        let together = state
+            .launches
+            .iter()
+            .take_while(|(_, other)| group != 0 && *other == group)
+            .count();
+        match (0..together.max(1)).any(|place| self.phase(&state, place) == QUEUED) {
+            true => Activity::Queued(launch),
+            false => Activity::Waiting(launch, state.retired),
+        }
+    }
+
+    /// Frees the words, unless a stream has yet to write one. Returns whether it did.
+    ///
+    /// # Safety
+    /// No launch begins from now on, and no graph that captured one is left.
+    pub(crate) unsafe fn free(&self) -> bool {
+        if !self.finished(self.begun()) {
+            return false;
+        }
+        if !std::mem::replace(&mut lock(&self.state).freed, true) {
+            // SAFETY: nothing on the GPU or the host uses the words any more.
+            unsafe { sys::cuMemFreeHost(self.words.cast()) };
+        }
+        true
+    }
+}

@@ -1,0 +1,267 @@
+//! The thread that watches a communicator, releases it when it fails, and tears it down.
+//!
+//! It is the only thread that ever revokes, aborts or destroys the handle.
+
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize};
+use std::sync::{LazyLock, OnceLock};
+use std::thread::{park_timeout, sleep};
+use std::time::{Duration, Instant};
+
+use super::{Activity, Failure, Launch, Status, Survey};
+use crate::comm::Shared;
+use crate::cuda::lock;
+use crate::library::outcome;
+use crate::{Error, Result};
+
+const TICK: Duration = Duration::from_millis(25);
+/// A gap between ticks this long means that the process was stopped. The gap is not held against
+/// the peers, and what they sent meanwhile gets time to be read.
+const STOPPED: Duration = Duration::from_secs(1);
+/// Time for news to cross the job.
+const NEWS: Duration = Duration::from_millis(200);
+/// A rank may exit without closing as soon as its own part is done; the others are then done too.
+const LAST_WORDS: Duration = Duration::from_millis(500);
+/// How long a launch may still wait after revoking before the handle is aborted as well.
+const REVOKED: Duration = Duration::from_secs(1);
+/// The longest that a peer's own kernels may hold the deadline back.
+const PATIENCE: Duration = Duration::from_secs(3600);
+
+/// For each GPU, how many communicators wait for peers that are not merely computing. While one
+/// does, work queued behind it is not computing either, or two could wait for each other for ever.
+static BLOCKED: [AtomicUsize; 64] = [const { AtomicUsize::new(0) }; 64];
+
+/// Milliseconds since the first call.
+pub(crate) fn now() -> u64 {
+    static START: LazyLock<Instant> = LazyLock::new(Instant::now);
+    START.elapsed().as_millis() as u64
+}
+
+/// What other threads ask of the watchdog, and learn from it.
+#[derive(Debug, Default)]
+pub(crate) struct Control {
+    /// No call will follow: tear down once the launches have finished.
+    pub(crate) closing: AtomicBool,
+    /// Abort the handle even though it was revoked.
+    pub(crate) escalate: AtomicBool,
+    /// After a failure: the handle is quiet or gone.
+    pub(crate) released: AtomicBool,
+    /// When the peers were last surveyed, by [`now`].
+    pub(crate) surveyed: AtomicU64,
+    pub(crate) closed: OnceLock<Result<()>>,
+}
+
+impl Control {
+    /// Whether news of a failure may be waiting unread.
+    pub(crate) fn is_stale(&self) -> bool {
+        now().saturating_sub(self.surveyed.load(Relaxed)) > STOPPED.as_millis() as u64
+    }
+}
+
+pub(crate) fn watch(shared: &Shared) {
+    let mut watchdog = Watchdog {
+        shared,
+        ticked: Instant::now(),
+        activity: Activity::Idle,
+        unchanged: Duration::ZERO,
+        waited: Duration::ZERO,
+        mourned: Duration::ZERO,
+        blocked: false,
+        status: Status::default(),
+    };
+    watchdog.supervise();
+    watchdog.set_blocked(false);
+    let result = match shared.failure.get() {
+        Some(failure) => watchdog.release(failure),
+        None => watchdog.destroy(),
+    };
+    // SAFETY: the handle is gone, which NCCL allows only once its graphs are, and no call can follow.
+    unsafe { shared.free_memory() };
+    let _ = shared.control.closed.set(result);
+}
+
+struct Watchdog<'a> {
+    shared: &'a Shared,
+    ticked: Instant,
+    activity: Activity,
+    /// How long `activity` has stayed the same.
+    unchanged: Duration,
+    /// The part of that which counts towards the deadline.
+    waited: Duration,
+    /// How long a peer has been dead.
+    mourned: Duration,
+    blocked: bool,
+    status: Status,
+}
+
+impl Watchdog<'_> {
+    /// Returns when the communicator has failed, or is closing and idle.
+    fn supervise(&mut self) {
+        let shared = self.shared;
+        while shared.failure.get().is_none() {
+            let closing = shared.control.closing.load(SeqCst);
+            let elapsed = self.tick();
+            if let Some(error) = self.judge(elapsed) {
+                shared.fail(error);
+            } else if closing && self.activity == Activity::Idle {
+                return;
+            } else {
+                // Status goes to every peer, so large communicators look less often.
+                park_timeout(TICK * (1 + shared.size as u32 / 32).min(20));
+            }
+        }
+    }
+
+    /// Looks at the GPU, and returns the time that has passed.
+    fn tick(&mut self) -> Duration {
+        let mut elapsed = self.ticked.elapsed();
+        if elapsed > STOPPED {
+            sleep(NEWS);
+            elapsed = STOPPED;
+        }
+        self.ticked = Instant::now();
+        let activity = self.shared.progress.activity();
+        if std::mem::replace(&mut self.activity, activity) == activity {
+            self.unchanged += elapsed;
+            self.waited += elapsed;
+        } else {
+            (self.unchanged, self.waited) = (Duration::ZERO, Duration::ZERO);
+        }
+        elapsed
+    }
+
+    fn waiting(&self) -> Option<Launch> {
+        self.activity
+            .launch()
+            .filter(|_| matches!(self.activity, Activity::Waiting(..)))
+    }
+
+    fn judge(&mut self, elapsed: Duration) -> Option<Error> {
+        let shared = self.shared;
+        let (waiting, survey) = (self.waiting(), shared.peers.as_ref().map(Survey::take));
+        let excused = waiting
+            .zip(survey.as_ref())
+            .is_some_and(|(ours, survey)| survey.is_behind_compute(ours));
+        if excused && self.unchanged < PATIENCE {
+            self.waited = Duration::ZERO;
+        }
+        self.set_blocked(waiting.is_some() && !excused && self.unchanged > Duration::ZERO);
+        let computing =
+            matches!(self.activity, Activity::Queued(_)) && self.blocked_here().load(Relaxed) == 0;
+        let (entered, text) = (
+            shared.recorder.entered(),
+            waiting.map(|launch| launch.to_string()),
+        );
+        self.publish(Status {
+            entered,
+            waiting: text,
+            computing,
+            ..Status::default()
+        });
+
+        if let Some(survey) = &survey {
+            let deaths = survey.deaths(waiting);
+            self.mourned = if deaths.is_some() {
+                self.mourned + elapsed
+            } else {
+                Duration::ZERO
+            };
+            let deserted = waiting
+                .filter(|_| self.unchanged > Duration::ZERO)
+                .and_then(|ours| survey.desertions(ours));
+            let lost = survey
+                .announced()
+                .or(deaths.filter(|_| self.mourned >= LAST_WORDS))
+                .or(deserted);
+            if lost.is_some() {
+                return lost;
+            }
+        }
+        shared.control.surveyed.store(now(), Relaxed);
+        if let Err(error) = shared.poll() {
+            return Some(error);
+        }
+        let (ours, after) =
+            waiting.zip(shared.timeout().filter(|&timeout| self.waited >= timeout))?;
+        Some(survey.map_or_else(
+            || {
+                let report = format!(
+                    "rank {} waits in {ours}; with no job, the others cannot be asked",
+                    shared.rank
+                );
+                Error::Deadline {
+                    rank: shared.rank,
+                    after,
+                    ranks: Vec::new(),
+                    report,
+                }
+            },
+            |survey| survey.deadline(after, ours),
+        ))
+    }
+
+    fn blocked_here(&self) -> &AtomicUsize {
+        &BLOCKED[self.shared.context.ordinal() % BLOCKED.len()]
+    }
+
+    fn set_blocked(&mut self, blocked: bool) {
+        match (std::mem::replace(&mut self.blocked, blocked), blocked) {
+            (false, true) => self.blocked_here().fetch_add(1, Relaxed),
+            (true, false) => self.blocked_here().fetch_sub(1, Relaxed),
+            _ => 0,
+        };
+    }
+
+    fn publish(&mut self, status: Status) {
+        if let Some(peers) = self.shared.peers.as_ref().filter(|_| status != self.status) {
+            peers.publish(&status);
+        }
+        self.status = status;
+    }
+
+    fn destroy(&mut self) -> Result<()> {
+        let shared = self.shared;
+        self.publish(Status {
+            entered: shared.recorder.entered(),
+            closed: true,
+            ..Status::default()
+        });
+        outcome(
+            shared.handle.library,
+            shared.handle.destroy(),
+            "ncclCommDestroy",
+            Some(shared.rank),
+        )
+    }
+
+    /// Frees whatever is stuck, keeps the handle for shrinking while it may, then aborts it.
+    fn release(&mut self, failure: &Error) -> Result<()> {
+        let shared = self.shared;
+        let (control, others_leave) = (&shared.control, || lock(&shared.calls));
+        self.publish(Status {
+            failure: Some(Failure::new(shared.rank, failure)),
+            ..self.status.clone()
+        });
+        if shared.peers.is_some() {
+            // A released kernel sends whatever it has, so a peer must hear of the failure before
+            // its own kernel can finish with that.
+            sleep(NEWS);
+        }
+        if shared.handle.revoke(others_leave) {
+            control.released.store(true, SeqCst);
+            self.activity = Activity::Idle;
+            // NCCL lowers its flags again, so a graph that is replayed now waits as before.
+            let stuck = |this: &Self| this.waiting().is_some() && this.unchanged >= REVOKED;
+            while !(control.closing.load(SeqCst) || control.escalate.load(SeqCst) || stuck(self)) {
+                park_timeout(TICK);
+                self.tick();
+            }
+        }
+        shared.handle.abort(others_leave);
+        control.released.store(true, SeqCst);
+        while !control.closing.load(SeqCst) {
+            std::thread::park();
+        }
+        Err(failure.clone())
+    }
+}
