@@ -23,8 +23,8 @@ const FOREIGN: [&str; 6] = [
     "TORCHELASTIC_",
     "GROUP_RANK",
 ];
-/// What the test harness prints when the name matched. Without it, a rank would pass by running nothing.
-const RAN: &str = "running 1 test";
+/// Printed by a rank that has reached its body. Without it, a rank could pass by running nothing.
+const RAN: &str = "nccl-testkit: rank started";
 
 /// A process's place in a job that [`Ranks`] started.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -141,8 +141,8 @@ impl Ranks {
 
     /// Runs `body` in every rank, by starting the current test again in each.
     ///
-    /// What the test does before this call happens in every rank too; what follows, only in the
-    /// parent. A test may call this several times, as long as it makes the same calls on every run.
+    /// Each rank runs the test from its start, passes over any earlier call of this function, and
+    /// exits after `body`. So a test may make several calls, if it makes the same ones on every run.
     ///
     /// # Panics
     /// If a rank fails or the deadline passes, with the output of all ranks. The first failure ends
@@ -155,17 +155,21 @@ impl Ranks {
         let call = CALLS.replace(CALLS.get() + 1);
         match role() {
             Some((rank, wanted)) if wanted == call => {
-                body(rank);
-                std::process::exit(0);
+                println!("{RAN}");
+                // Not left to the harness, for which a panic can mean success.
+                let ended = std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| body(rank)));
+                std::process::exit(if ended.is_ok() { 0 } else { 101 });
             }
-            Some(_) => {}
+            Some((_, wanted)) => {
+                assert!(call < wanted, "Ranks::test cannot be called inside a rank")
+            }
             None => match self.start_test(call).and_then(Running::wait_for_success) {
                 Ok(outcome) => {
                     outcome.assert_success();
                     let ran = outcome.ranks.iter().all(|rank| rank.stdout.contains(RAN));
                     assert!(
                         ran,
-                        "call Ranks::test on the thread of a #[test] function\n{outcome}"
+                        "a rank did not reach this call of Ranks::test\n{outcome}"
                     );
                 }
                 Err(error) => panic!("cannot run the ranks: {error}"),

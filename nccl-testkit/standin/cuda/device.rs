@@ -106,7 +106,7 @@ extern "C" fn cuDeviceGetAttribute(out: Out<i32>, attribute: i32, device: i32) -
         18 | 88 | 100 => settings().integrated.into(),
         // Mapped, unified, managed and registered memory, concurrency, pools, 64-bit stream writes.
         19 | 31 | 41 | 83 | 89 | 91 | 99 | 115 | 122 => 1,
-        1..=200 => 0,
+        _ if (1..=200).contains(&attribute) => 0,
         _ => return Err(INVALID_VALUE),
     })
 }

@@ -92,7 +92,7 @@ pub fn alone(settings: &[(&str, &str)], body: impl FnOnce()) {
     ranks.test(|_| body());
 }
 
-/// Passes a value from the rank that has it to the others, through the temporary directory.
+/// Passes an id from the rank that has it to the others, through the temporary directory.
 pub fn share(label: &str, made: Option<ncclUniqueId>) -> ncclUniqueId {
     let folder = std::path::PathBuf::from(std::env::var_os("SCRATCH").unwrap());
     let (draft, file) = (folder.join("draft"), folder.join(label));
@@ -160,6 +160,28 @@ impl Member {
 
     pub fn get(&self, buffer: &CudaSlice<f32>) -> Vec<f32> {
         self.stream.clone_dtoh(buffer).unwrap()
+    }
+
+    pub fn with(&self, comm: ncclComm_t) -> Self {
+        Self {
+            handle: comm as usize,
+            ..self.clone()
+        }
+    }
+
+    pub fn async_error(&self) -> ncclResult_t {
+        let mut error = OK;
+        ok!(ncclCommGetAsyncError(self.comm(), &mut error));
+        error
+    }
+
+    /// The stream stays busy, and after `release` it reports success.
+    pub fn assert_stuck_until(&self, release: impl FnOnce()) {
+        let end = self.stream.record_event(None).unwrap();
+        pause();
+        assert_eq!(end.try_is_complete(), Ok(false));
+        release();
+        self.stream.synchronize().unwrap();
     }
 
     pub fn start_sum(&self, buffer: &CudaSlice<f32>) -> ncclResult_t {
