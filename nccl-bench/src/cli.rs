@@ -16,12 +16,21 @@ struct Cli {
 
 #[derive(Debug, Subcommand)]
 enum Command {
+    /// Give the verdict and the cause from NCCL logs and nccl-tests output
+    Explain(crate::review::ExplainArgs),
+    /// Show what changed between two results, and fail on a regression
+    Compare(crate::review::CompareArgs),
+    /// Draw bandwidth and latency against size, as HTML or SVG
+    Report(crate::review::ReportArgs),
     /// Print a shell completion script
     Completions { shell: clap_complete::Shell },
 }
 
 fn dispatch(command: Command) -> anyhow::Result<Exit> {
     match command {
+        Command::Explain(args) => crate::review::explain(args),
+        Command::Compare(args) => crate::review::compare(args),
+        Command::Report(args) => crate::review::report(args),
         Command::Completions { shell } => {
             let mut script = Vec::new();
             let mut cli = <Cli as clap::CommandFactory>::command();
