@@ -297,3 +297,8 @@ extern "C" fn cuGraphDestroy(handle: usize) -> Status {
 extern "C" fn cuGraphExecDestroy(handle: usize) -> Status {
     cuGraphDestroy(handle)
 }
+
+#[unsafe(no_mangle)]
+extern "C" fn cuGraphClone(out: Out<usize>, handle: usize) -> Status {
+    cuGraphInstantiateWithFlags(out, handle, 0)
+}

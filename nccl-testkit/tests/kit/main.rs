@@ -4,5 +4,17 @@ mod collectives;
 mod cuda;
 mod faults;
 mod lifecycle;
+mod namespaces;
 mod rig;
 mod runner;
+mod trainer;
+
+#[test]
+fn the_manual_shows_the_example_that_runs() {
+    let manual = concat!(env!("CARGO_MANIFEST_DIR"), "/../docs/testkit.md");
+    let manual = std::fs::read_to_string(manual).unwrap();
+    assert!(
+        manual.contains(include_str!("trainer.rs")),
+        "copy trainer.rs into docs/testkit.md"
+    );
+}
