@@ -1,0 +1,106 @@
+"""Times PyTorch DDP's exchange of GPT-2 124M's gradients, as `nccl-bench gradients` times ours.
+
+Run it under torchrun. The backward pass only hands DDP ready-made gradients, last parameter
+first, so a step is DDP's own work: filling its buckets, reducing them and writing `.grad`.
+Rank 0 prints one JSON document.
+"""
+
+import argparse
+import json
+import os
+import statistics
+import time
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import bf16_compress_hook
+from torch.nn.parallel import DistributedDataParallel
+
+
+def gpt2_shapes() -> list[tuple[int, ...]]:
+    width = 768
+    norm: list[tuple[int, ...]] = [(width,), (width,)]
+
+    def linear(inputs: int, outputs: int) -> list[tuple[int, ...]]:
+        return [(inputs, outputs), (outputs,)]
+
+    attention = norm + linear(width, 3 * width) + linear(width, width)
+    mlp = norm + linear(width, 4 * width) + linear(4 * width, width)
+    return [(50257, width), (1024, width), *(attention + mlp) * 12, *norm]
+
+
+class Layer(torch.autograd.Function):
+    """Passes a scalar through, and gives its weight a fixed gradient."""
+
+    @staticmethod
+    def forward(ctx: Any, x: torch.Tensor, weight: torch.Tensor, gradient: torch.Tensor) -> torch.Tensor:
+        ctx.gradient = gradient
+        return x.view_as(x)
+
+    @staticmethod
+    def backward(ctx: Any, *incoming: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor, None]:
+        return incoming[0], ctx.gradient, None
+
+
+class Model(torch.nn.Module):
+    def __init__(self, value: float) -> None:
+        super().__init__()
+        self.weights = torch.nn.ParameterList(torch.zeros(shape, device="cuda") for shape in gpt2_shapes())
+        self.gradients = [torch.full_like(weight, value) for weight in self.weights]
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        for weight, gradient in zip(self.weights, self.gradients, strict=True):
+            x = Layer.apply(x, weight, gradient)
+        return x
+
+
+def backward_ms(model: torch.nn.Module, warmup: int, steps: int) -> float:
+    """The median, over the steps, of the slowest rank's time."""
+    times = []
+    for _ in range(warmup + steps):
+        model.zero_grad()
+        loss = model(torch.zeros((), device="cuda"))
+        dist.barrier()
+        torch.cuda.synchronize()
+        start = time.perf_counter()
+        loss.backward()
+        torch.cuda.synchronize()
+        times.append(1e3 * (time.perf_counter() - start))
+    slowest = torch.tensor(times[warmup:], device="cuda")
+    dist.all_reduce(slowest, dist.ReduceOp.MAX)
+    return float(statistics.median(slowest.tolist()))
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--steps", type=int, default=10)
+    parser.add_argument("--share-gpu", action="store_true", help="all ranks on GPU 0, talking over sockets")
+    args = parser.parse_args()
+    if args.share_gpu:
+        os.environ["NCCL_HOSTID"] = f"ddp-rank-{os.environ['RANK']}"
+        os.environ["NCCL_SOCKET_IFNAME"] = "lo"
+    device = torch.device("cuda", 0 if args.share_gpu else int(os.environ["LOCAL_RANK"]))
+    torch.cuda.set_device(device)
+    dist.init_process_group("nccl", device_id=device)
+    rank, ranks = dist.get_rank(), dist.get_world_size()
+
+    # DDP rebuilds its buckets after the first step, in the order that gradients arrived.
+    warmup = 3
+    times = {"backward_alone": backward_ms(Model(rank + 1), warmup, args.steps)}
+    for name in ("default", "bf16_hook"):
+        model = Model(rank + 1)
+        ddp = DistributedDataParallel(model)
+        if name == "bf16_hook":
+            ddp.register_comm_hook(None, bf16_compress_hook)
+        times[name] = backward_ms(ddp, warmup, args.steps)
+        for weight in model.weights:
+            torch.testing.assert_close(weight.grad, torch.full_like(weight, (ranks + 1) / 2), rtol=0.02, atol=0)
+    if rank == 0:
+        values = sum(weight.numel() for weight in model.weights)
+        print(json.dumps({"torch": torch.__version__, "nccl": torch.cuda.nccl.version(), "values": values, "ms": times}))
+    dist.destroy_process_group()
+
+
+if __name__ == "__main__":
+    main()

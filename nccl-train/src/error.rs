@@ -1,0 +1,152 @@
+//! What can go wrong.
+
+use cudarc::driver::DriverError;
+
+/// The result of a call of this crate.
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+/// Why a call failed. Only `Nccl`, `Cuda` and `Broken` end an exchange; after any other error
+/// it is as it was before the call.
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+pub enum Error {
+    /// Two ranks list different parameters. Every rank gets this error.
+    #[error(
+        "parameter {index} differs: rank {rank} has {found}, but rank {other_rank} has {expected}; \
+         give every rank the same parameters in the same order"
+    )]
+    #[non_exhaustive]
+    ParametersDiffer {
+        /// The first position at which the lists differ.
+        index: usize,
+        /// A rank whose list is not the commonest.
+        rank: usize,
+        /// The name and shape that it has there.
+        found: String,
+        /// A rank with the commonest list.
+        other_rank: usize,
+        /// The name and shape that this one has there.
+        expected: String,
+    },
+    /// Two ranks chose different settings. Every rank gets this error.
+    #[error(
+        "rank {rank} asks for {found}, but rank {other_rank} for {expected}; \
+         give every rank the same settings"
+    )]
+    #[non_exhaustive]
+    SettingsDiffer {
+        /// A rank whose settings are not the commonest.
+        rank: usize,
+        /// Its settings.
+        found: String,
+        /// A rank with the commonest settings.
+        other_rank: usize,
+        /// This one's settings.
+        expected: String,
+    },
+    /// The parameters have no elements at all.
+    #[error("there is nothing to exchange: list at least one parameter that has elements")]
+    NoParameters,
+    /// Two parameters have one name.
+    #[error("two parameters are named {name:?}; list a shared parameter once")]
+    #[non_exhaustive]
+    DuplicateParameter {
+        /// The name.
+        name: String,
+    },
+    /// The parameters have more than 2⁴⁰ elements.
+    #[error("parameter {name:?} takes the model past the limit of 2^40 elements; check its shape")]
+    #[non_exhaustive]
+    TooLarge {
+        /// The parameter that passed the limit.
+        name: String,
+    },
+    /// The text names no [`Wire`](crate::Wire).
+    #[error("{name:?} is not a wire format; choose exact, bf16 or fp8")]
+    #[non_exhaustive]
+    UnknownWire {
+        /// The text.
+        name: String,
+    },
+    /// An index is past the end of the parameter list.
+    #[error("there is no parameter {index}: the list has {count}")]
+    #[non_exhaustive]
+    NoSuchParameter {
+        /// The index.
+        index: usize,
+        /// The length of the list.
+        count: usize,
+    },
+    /// A buffer is not as long as the parameter or shard it stands for.
+    #[error("{what} has {expected} elements, but the buffer has {found}")]
+    #[non_exhaustive]
+    WrongLength {
+        /// The parameter or shard.
+        what: String,
+        /// Its length.
+        expected: usize,
+        /// The buffer's length.
+        found: usize,
+    },
+    /// A buffer or stream is on another GPU than the communicator.
+    #[error(
+        "{what} belongs to GPU {found}, but must share the communicator's context on GPU {expected}"
+    )]
+    #[non_exhaustive]
+    WrongDevice {
+        /// The buffer or stream.
+        what: String,
+        /// The communicator's device.
+        expected: usize,
+        /// Its device.
+        found: usize,
+    },
+    /// A gradient was touched after it had been handed over for this step.
+    #[error(
+        "the gradient of {name:?} is already being reduced; use `accumulate` for all but the last \
+         micro-batch, and `finish` each step"
+    )]
+    #[non_exhaustive]
+    AlreadyReduced {
+        /// The parameter.
+        name: String,
+    },
+    /// A call came at the wrong point of a step.
+    #[error("`{call}` must come {when}")]
+    #[non_exhaustive]
+    OutOfOrder {
+        /// The method.
+        call: &'static str,
+        /// When it may be called.
+        when: &'static str,
+    },
+    /// An earlier call failed half-way, so this rank is out of step with the others.
+    #[error("an earlier step failed; make a new exchange, on a working communicator")]
+    Broken,
+    /// The communicator failed.
+    #[error(transparent)]
+    Nccl(#[from] nccl::Error),
+    /// The CUDA driver failed.
+    #[error("CUDA could not {action}: {cause}")]
+    #[non_exhaustive]
+    Cuda {
+        /// What was asked of it.
+        action: String,
+        /// Its answer.
+        cause: DriverError,
+    },
+}
+
+pub(crate) trait Doing<T> {
+    /// Says what the driver was asked to do, should it have failed.
+    fn doing(self, action: &str) -> Result<T>;
+}
+
+impl<T> Doing<T> for Result<T, DriverError> {
+    fn doing(self, action: &str) -> Result<T> {
+        self.map_err(|cause| Error::Cuda {
+            action: action.to_owned(),
+            cause,
+        })
+    }
+}

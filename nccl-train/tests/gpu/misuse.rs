@@ -1,0 +1,101 @@
+//! Mistakes and failures give errors that say what to do.
+
+use nccl_train::{Config, Error, Gradients, Parameter, Wire};
+
+use crate::rig::{Outcome, Rig, parameters};
+
+#[track_caller]
+fn refused<T>(result: nccl_train::Result<T>, words: &str) {
+    let message = result.err().expect("an error").to_string();
+    assert!(message.contains(words), "{message}");
+}
+
+pub fn mistakes(rig: &Rig) -> Outcome {
+    let (rank, config) = (rig.comm.rank(), Config::new());
+    let new =
+        |list: &[Parameter], config: &Config| Gradients::new(&rig.comm, &rig.stream, list, config);
+    let differing = [
+        Parameter::new("same", [4]),
+        Parameter::new("head.weight", [2, 3 + rank]),
+    ];
+    refused(
+        new(&differing, &config),
+        r#"rank 1 has "head.weight" [2, 4], but rank 0 has "head.weight" [2, 3]"#,
+    );
+    refused(
+        new(&parameters(&[4; 2][..rank]), &config),
+        r#"rank 1 has "p0" [4], but rank 0 has no more"#,
+    );
+    refused(
+        new(&parameters(&[4]), &config.clone().wire(Wire::ALL[rank])),
+        "rank 1 asks for replicated bf16",
+    );
+    refused(
+        new(&parameters(&[1 << 39]), &config),
+        "bytes for the gradients",
+    );
+
+    let mut exchange = new(&parameters(&[4, 2]), &config)?;
+    let (mut four, two) = (rig.upload(&[rank as f32; 4])?, rig.upload(&[3.0; 2])?);
+    refused(exchange.average(0), "must come after `finish`");
+    refused(
+        exchange.broadcast(1, &mut four),
+        r#"parameter "p1" has 2 elements, but the buffer has 4"#,
+    );
+    refused(exchange.reduce(2, &two), "there is no parameter 2");
+    refused(exchange.reduce(0, &two), "has 4 elements");
+    exchange.reduce(1, &two)?;
+    refused(exchange.reduce(1, &two), r#""p1" is already being reduced"#);
+    refused(exchange.gradient_mut(1), "already being reduced");
+    refused(exchange.reset_feedback(), "between steps");
+    if nccl::device_count()? > 1 {
+        let elsewhere = nccl::device((rig.comm.context().ordinal() + 1) % 2)?.default_stream();
+        refused(
+            exchange.reduce(0, &elsewhere.alloc_zeros(4)?),
+            "belongs to GPU",
+        );
+    }
+    exchange.reduce(0, &four)?;
+    exchange.finish()?;
+    refused(exchange.copy_average(1, &mut four), "has 2 elements");
+    assert_eq!(rig.download(exchange.average(0)?)?, [0.5; 4]);
+    assert_eq!(rig.download(exchange.average(1)?)?, [3.0; 2]);
+
+    // Dropped with a bucket in flight: the memory must outlive it.
+    exchange.reduce(0, &four)?;
+    exchange.reduce(1, &two)?;
+    drop(exchange);
+
+    let mut exchange = Gradients::sharded(&rig.comm, &rig.stream, &parameters(&[4]), &config)?;
+    let shard = rig.upload(&vec![0.0; exchange.shard_len()])?;
+    refused(exchange.all_gather(&four), "the shard has 4096 elements");
+    refused(exchange.gathered(0), "after `all_gather`");
+    exchange.accumulate(0, &four)?;
+    refused(exchange.all_gather(&shard), "call `finish` first");
+    Ok(rig.comm.synchronize(&rig.stream)?)
+}
+
+pub fn lost_peer(rig: &Rig) -> Outcome {
+    let mut exchange = Gradients::new(
+        &rig.comm,
+        &rig.stream,
+        &parameters(&[4]),
+        &Config::new().wire(Wire::Fp8),
+    )?;
+    exchange.finish()?;
+    rig.comm.synchronize(&rig.stream)?;
+    rig.comm.exchange(&[])?;
+    if rig.comm.rank() == 1 {
+        std::process::exit(0);
+    }
+    let step = exchange
+        .finish()
+        .and_then(|()| Ok(rig.comm.synchronize(&rig.stream)?));
+    assert!(
+        matches!(&step, Err(Error::Nccl(error)) if error.ranks() == [1]),
+        "{step:?}"
+    );
+    assert!(exchange.finish().is_err());
+    refused(exchange.finish(), "an earlier step failed");
+    Ok(())
+}
