@@ -1,0 +1,170 @@
+use std::fs;
+use std::os::unix::fs::symlink;
+use std::path::{Path, PathBuf};
+
+use nccl_fabric::hosts::{Cluster, Format, Release, Snapshot};
+use nccl_fabric::{Finding, FindingId, Severity, Topology, render_findings};
+use proptest::prelude::*;
+use proptest::test_runner::RngSeed;
+
+use crate::fixture::*;
+use crate::{cluster, expect, read, snapshots, stock};
+
+/// Every file and directory below `directory`, children first.
+fn walk(directory: &Path) -> Vec<PathBuf> {
+    let mut paths = Vec::new();
+    for path in fs::read_dir(directory).unwrap().map(|entry| entry.unwrap().path()) {
+        if path.is_dir() && !path.is_symlink() {
+            paths.extend(walk(&path));
+        }
+        paths.push(path);
+    }
+    paths.sort();
+    paths
+}
+
+#[test]
+fn plain_directories_read_like_links() {
+    for hosts in [hanging_pair(), bare_ring(4), bonded_pair("load balancing (round-robin)")] {
+        let directory = tempfile::tempdir().unwrap();
+        let plain = Cluster::new(&read(&write_all(&hosts, directory.path(), false)));
+        assert_eq!(plain.findings(), cluster(&hosts).findings());
+        assert_eq!(plain.describe(), cluster(&hosts).describe());
+    }
+}
+
+#[test]
+fn a_saved_copy_reads_back_the_same_and_holds_no_secret() {
+    let mut hosts = hanging_pair();
+    hosts[0].set("NCCL_RS_TOKEN", "hush").set("NCCL_API_KEY", "hush").set("NCCL_CONF_FILE", "/home/user/.env");
+    hosts[0].file("home/user/.env", "# hush\nAWS_SECRET=hush\nNCCL_PASSWORD=hush\nexport NCCL_DEBUG=INFO\n");
+    let mut taken = snapshots(&hosts);
+    taken[0].set_library(Ok(stock(Release(2, 28, 9))));
+    taken.push(Snapshot::live());
+    for snapshot in taken {
+        let directory = tempfile::tempdir().unwrap();
+        snapshot.save(directory.path()).unwrap();
+        let back = Snapshot::from_root(directory.path()).unwrap();
+        let [before, after] = [&snapshot, &back].map(|snapshot| Cluster::new(std::slice::from_ref(snapshot)));
+        assert_eq!((before.findings(), before.describe()), (after.findings(), after.describe()));
+        for file in walk(directory.path()).iter().filter(|path| path.is_file()) {
+            assert!(!fs::read_to_string(file).unwrap().contains("hush"), "{file:?}");
+        }
+        let sent = serde_json::to_string(&snapshot).unwrap();
+        assert_eq!(serde_json::from_str::<Snapshot>(&sent).unwrap(), snapshot);
+        assert!(snapshot.save(directory.path()).unwrap_err().to_string().contains("not empty"));
+    }
+}
+
+#[test]
+fn no_missing_or_empty_file_raises_an_alarm() {
+    for (hosts, links) in [(joined(2), true), (ring(4), false)] {
+        let directory = tempfile::tempdir().unwrap();
+        let roots = write_all(&hosts, directory.path(), links);
+        let mut all = read(&roots);
+        let aside = directory.path().join("aside");
+        // The device nodes' absence is a fault, and so is a whole device's: it has left the bus.
+        let is_fault = |path: &str| path.starts_with("dev") || ["sys/class/infiniband", "sys/devices"].iter().any(|base| path.starts_with(base) && path.split('/').count() <= 4);
+        for path in walk(&roots[1]) {
+            let name = path.strip_prefix(&roots[1]).unwrap().to_str().unwrap();
+            let is_device = DEVICES.iter().any(|device| name.ends_with(device)) || name.ends_with("/infiniband");
+            let repeats = name.contains("f0") || name.contains("00.0") || name.contains("0002:");
+            if is_fault(name) || is_device || repeats {
+                continue;
+            }
+            let emptied = path.is_file() && !name.ends_with("environ");
+            fs::rename(&path, &aside).unwrap();
+            for empty in [false, true].into_iter().filter(|&empty| emptied || !empty) {
+                if empty {
+                    fs::write(&path, "").unwrap();
+                }
+                println!("{name}, empty: {empty}");
+                all[1] = Snapshot::from_root(&roots[1]).unwrap();
+                expect(&Cluster::new(&all), &[]);
+            }
+            fs::rename(&aside, &path).unwrap();
+        }
+    }
+}
+
+#[test]
+fn a_few_files_made_by_hand_are_enough() {
+    let directory = tempfile::tempdir().unwrap();
+    let roots = [0, 1].map(|rank| directory.path().join(format!("node{rank}")));
+    let put = |rank: usize, path: &str, text: &str| {
+        fs::create_dir_all(roots[rank].join(path).parent().unwrap()).unwrap();
+        fs::write(roots[rank].join(path), text).unwrap();
+    };
+    roots.iter().for_each(|root| fs::create_dir(root).unwrap());
+    assert_eq!(Cluster::new(&read(&roots)).findings(), []);
+
+    for rank in 0..2 {
+        put(rank, "sys/class/infiniband/mlx5_0/ports/1/state", "4: ACTIVE");
+        put(rank, "sys/class/infiniband/mlx5_0/ports/1/gids/3", &format!("0000:0000:0000:0000:0000:ffff:c0a8:640{}\r\n", rank + 1));
+        put(rank, "dev/infiniband/uverbs0", "");
+    }
+    let pair = Cluster::new(&read(&roots));
+    assert_eq!((pair.topology(), pair.findings()), (Topology::Direct, vec![]));
+    put(1, "proc/self/environ", "PATH=/bin\nNCCL_IB_DISABLE=1\n");
+    expect(&Cluster::new(&read(&roots)), &["ib-disabled on node1", "tcp-fallback on node1"]);
+}
+
+#[test]
+fn odd_files_neither_block_nor_lead_outside() {
+    let directory = tempfile::tempdir().unwrap();
+    let roots = write_all(&joined(2), directory.path(), true);
+    let replace = |path: &str| {
+        let path = roots[0].join(path);
+        let _ = fs::remove_file(&path);
+        path
+    };
+    let outside = directory.path().join("outside");
+    fs::write(&outside, "NCCL_IB_DISABLE=1\n").unwrap();
+    symlink(&outside, replace("etc/nccl.conf")).unwrap();
+    symlink("../../../../outside", replace("proc/sys/kernel/hostname")).unwrap();
+    symlink("route", replace("proc/net/route")).unwrap();
+    symlink("/dev/zero", replace("proc/cmdline")).unwrap();
+    fs::create_dir(replace("proc/self/limits")).unwrap();
+    fs::File::create(replace("proc/self/environ")).unwrap().set_len(1 << 36).unwrap();
+    fs::write(replace("sys/class/net/enp1s0f1np1/mtu"), [0xff, 0xfe, 0, 1]).unwrap();
+    for fifo in ["proc/meminfo", "dev/infiniband/uverbs1", "nccl-bench.json"] {
+        rustix::fs::mkfifoat(rustix::fs::CWD, replace(fifo), 0o600.into()).unwrap();
+    }
+    let cluster = Cluster::new(&read(&roots));
+    expect(&cluster, &[]);
+    assert_eq!(cluster.hosts()[0].name, "node0");
+    assert!(cluster.describe().contains("/proc/self/environ: larger than"), "{}", cluster.describe());
+    assert!(Snapshot::from_root(&outside).unwrap_err().to_string().contains("give a directory"));
+}
+
+proptest! {
+    #![proptest_config(ProptestConfig { cases: 48, rng_seed: RngSeed::Fixed(5), failure_persistence: None, ..ProptestConfig::default() })]
+
+    #[test]
+    fn garbage_gives_no_panic_and_no_control_character(
+        damage in prop::collection::vec((any::<prop::sample::Index>(), "(-?[0-9]{1,21}|[ -~\n\u{1b}é]{0,40})"), 1..30),
+        values in prop::collection::vec("[-0-9^=,:;rocenP \n\u{1b}é']{0,12}", 6),
+    ) {
+        let mut hosts = ring(3);
+        let names = ["NCCL_IB_HCA", "NCCL_SOCKET_IFNAME", "NCCL_IB_GID_INDEX", "NCCL_IB_SUBNET_PREFIX_LEN", "NCCL_ALGO", "UCX_NET_DEVICES"];
+        names.iter().zip(&values).for_each(|(name, value)| _ = hosts[0].set(name, value));
+        hosts[0].file("etc/nccl.conf", format!("NCCL_NET{}", values.concat()));
+        let directory = tempfile::tempdir().unwrap();
+        let roots = write_all(&hosts, directory.path(), false);
+        let files: Vec<PathBuf> = walk(&roots[0]).into_iter().filter(|path| path.is_file()).collect();
+        damage.iter().for_each(|(index, text)| fs::write(index.get(&files), text).unwrap());
+        let cluster = Cluster::new(&read(&roots));
+        let text = cluster.describe() + &render_findings(&cluster.findings()) + &cluster.recommend().render(Format::Conf);
+        prop_assert!(!text.contains(|c: char| c.is_control() && c != '\n'), "{text}");
+    }
+}
+
+#[test]
+fn a_finding_from_a_later_release_still_opens() {
+    let stored = r#"{"id":"new-fault","severity":"advice","node":"a","evidence":"e","fix":"f","more":1}"#;
+    let finding: Finding = serde_json::from_str(stored).unwrap();
+    assert_eq!((finding.id.as_str(), finding.severity), ("new-fault", Severity::Note));
+    assert_eq!(serde_json::to_value(&finding).unwrap()["id"], "new-fault");
+    assert_eq!(serde_json::from_str::<FindingId>("\"mtu-low\"").unwrap(), FindingId::MtuLow);
+    assert_eq!(serde_json::from_str::<Topology>("\"torus\"").unwrap(), Topology::Unknown);
+}
