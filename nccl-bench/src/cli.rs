@@ -16,6 +16,10 @@ struct Cli {
 
 #[derive(Debug, Subcommand)]
 enum Command {
+    /// Find what is wrong with a cluster's cabling, hosts and settings
+    Doctor(crate::cluster::DoctorArgs),
+    /// Print the settings that suit a cluster
+    Env(crate::cluster::EnvArgs),
     /// Give the verdict and the cause from NCCL logs and nccl-tests output
     Explain(crate::review::ExplainArgs),
     /// Show what changed between two results, and fail on a regression
@@ -28,6 +32,8 @@ enum Command {
 
 fn dispatch(command: Command) -> anyhow::Result<Exit> {
     match command {
+        Command::Doctor(args) => crate::cluster::doctor(args),
+        Command::Env(args) => crate::cluster::env(args),
         Command::Explain(args) => crate::review::explain(args),
         Command::Compare(args) => crate::review::compare(args),
         Command::Report(args) => crate::review::report(args),

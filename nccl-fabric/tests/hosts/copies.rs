@@ -13,7 +13,10 @@ use crate::{cluster, expect, read, snapshots, stock};
 /// Every file and directory below `directory`, children first.
 fn walk(directory: &Path) -> Vec<PathBuf> {
     let mut paths = Vec::new();
-    for path in fs::read_dir(directory).unwrap().map(|entry| entry.unwrap().path()) {
+    for path in fs::read_dir(directory)
+        .unwrap()
+        .map(|entry| entry.unwrap().path())
+    {
         if path.is_dir() && !path.is_symlink() {
             paths.extend(walk(&path));
         }
@@ -25,7 +28,11 @@ fn walk(directory: &Path) -> Vec<PathBuf> {
 
 #[test]
 fn plain_directories_read_like_links() {
-    for hosts in [hanging_pair(), bare_ring(4), bonded_pair("load balancing (round-robin)")] {
+    for hosts in [
+        hanging_pair(),
+        bare_ring(4),
+        bonded_pair("load balancing (round-robin)"),
+    ] {
         let directory = tempfile::tempdir().unwrap();
         let plain = Cluster::new(&read(&write_all(&hosts, directory.path(), false)));
         assert_eq!(plain.findings(), cluster(&hosts).findings());
@@ -36,8 +43,14 @@ fn plain_directories_read_like_links() {
 #[test]
 fn a_saved_copy_reads_back_the_same_and_holds_no_secret() {
     let mut hosts = hanging_pair();
-    hosts[0].set("NCCL_RS_TOKEN", "hush").set("NCCL_API_KEY", "hush").set("NCCL_CONF_FILE", "/home/user/.env");
-    hosts[0].file("home/user/.env", "# hush\nAWS_SECRET=hush\nNCCL_PASSWORD=hush\nexport NCCL_DEBUG=INFO\n");
+    hosts[0]
+        .set("NCCL_RS_TOKEN", "hush")
+        .set("NCCL_API_KEY", "hush")
+        .set("NCCL_CONF_FILE", "/home/user/.env");
+    hosts[0].file(
+        "home/user/.env",
+        "# hush\nAWS_SECRET=hush\nNCCL_PASSWORD=hush\nexport NCCL_DEBUG=INFO\n",
+    );
     let mut taken = snapshots(&hosts);
     taken[0].set_library(Ok(stock(Release(2, 28, 9))));
     taken.push(Snapshot::live());
@@ -45,14 +58,27 @@ fn a_saved_copy_reads_back_the_same_and_holds_no_secret() {
         let directory = tempfile::tempdir().unwrap();
         snapshot.save(directory.path()).unwrap();
         let back = Snapshot::from_root(directory.path()).unwrap();
-        let [before, after] = [&snapshot, &back].map(|snapshot| Cluster::new(std::slice::from_ref(snapshot)));
-        assert_eq!((before.findings(), before.describe()), (after.findings(), after.describe()));
+        let [before, after] =
+            [&snapshot, &back].map(|snapshot| Cluster::new(std::slice::from_ref(snapshot)));
+        assert_eq!(
+            (before.findings(), before.describe()),
+            (after.findings(), after.describe())
+        );
         for file in walk(directory.path()).iter().filter(|path| path.is_file()) {
-            assert!(!fs::read_to_string(file).unwrap().contains("hush"), "{file:?}");
+            assert!(
+                !fs::read_to_string(file).unwrap().contains("hush"),
+                "{file:?}"
+            );
         }
         let sent = serde_json::to_string(&snapshot).unwrap();
         assert_eq!(serde_json::from_str::<Snapshot>(&sent).unwrap(), snapshot);
-        assert!(snapshot.save(directory.path()).unwrap_err().to_string().contains("not empty"));
+        assert!(
+            snapshot
+                .save(directory.path())
+                .unwrap_err()
+                .to_string()
+                .contains("not empty")
+        );
     }
 }
 
@@ -64,10 +90,16 @@ fn no_missing_or_empty_file_raises_an_alarm() {
         let mut all = read(&roots);
         let aside = directory.path().join("aside");
         // The device nodes' absence is a fault, and so is a whole device's: it has left the bus.
-        let is_fault = |path: &str| path.starts_with("dev") || ["sys/class/infiniband", "sys/devices"].iter().any(|base| path.starts_with(base) && path.split('/').count() <= 4);
+        let is_fault = |path: &str| {
+            path.starts_with("dev")
+                || ["sys/class/infiniband", "sys/devices"]
+                    .iter()
+                    .any(|base| path.starts_with(base) && path.split('/').count() <= 4)
+        };
         for path in walk(&roots[1]) {
             let name = path.strip_prefix(&roots[1]).unwrap().to_str().unwrap();
-            let is_device = DEVICES.iter().any(|device| name.ends_with(device)) || name.ends_with("/infiniband");
+            let is_device = DEVICES.iter().any(|device| name.ends_with(device))
+                || name.ends_with("/infiniband");
             let repeats = name.contains("f0") || name.contains("00.0") || name.contains("0002:");
             if is_fault(name) || is_device || repeats {
                 continue;
@@ -99,14 +131,28 @@ fn a_few_files_made_by_hand_are_enough() {
     assert_eq!(Cluster::new(&read(&roots)).findings(), []);
 
     for rank in 0..2 {
-        put(rank, "sys/class/infiniband/mlx5_0/ports/1/state", "4: ACTIVE");
-        put(rank, "sys/class/infiniband/mlx5_0/ports/1/gids/3", &format!("0000:0000:0000:0000:0000:ffff:c0a8:640{}\r\n", rank + 1));
+        put(
+            rank,
+            "sys/class/infiniband/mlx5_0/ports/1/state",
+            "4: ACTIVE",
+        );
+        put(
+            rank,
+            "sys/class/infiniband/mlx5_0/ports/1/gids/3",
+            &format!("0000:0000:0000:0000:0000:ffff:c0a8:640{}\r\n", rank + 1),
+        );
         put(rank, "dev/infiniband/uverbs0", "");
     }
     let pair = Cluster::new(&read(&roots));
-    assert_eq!((pair.topology(), pair.findings()), (Topology::Direct, vec![]));
+    assert_eq!(
+        (pair.topology(), pair.findings()),
+        (Topology::Direct, vec![])
+    );
     put(1, "proc/self/environ", "PATH=/bin\nNCCL_IB_DISABLE=1\n");
-    expect(&Cluster::new(&read(&roots)), &["ib-disabled on node1", "tcp-fallback on node1"]);
+    expect(
+        &Cluster::new(&read(&roots)),
+        &["ib-disabled on node1", "tcp-fallback on node1"],
+    );
 }
 
 #[test]
@@ -125,7 +171,10 @@ fn odd_files_neither_block_nor_lead_outside() {
     symlink("route", replace("proc/net/route")).unwrap();
     symlink("/dev/zero", replace("proc/cmdline")).unwrap();
     fs::create_dir(replace("proc/self/limits")).unwrap();
-    fs::File::create(replace("proc/self/environ")).unwrap().set_len(1 << 36).unwrap();
+    fs::File::create(replace("proc/self/environ"))
+        .unwrap()
+        .set_len(1 << 36)
+        .unwrap();
     fs::write(replace("sys/class/net/enp1s0f1np1/mtu"), [0xff, 0xfe, 0, 1]).unwrap();
     for fifo in ["proc/meminfo", "dev/infiniband/uverbs1", "nccl-bench.json"] {
         rustix::fs::mkfifoat(rustix::fs::CWD, replace(fifo), 0o600.into()).unwrap();
@@ -133,8 +182,19 @@ fn odd_files_neither_block_nor_lead_outside() {
     let cluster = Cluster::new(&read(&roots));
     expect(&cluster, &[]);
     assert_eq!(cluster.hosts()[0].name, "node0");
-    assert!(cluster.describe().contains("/proc/self/environ: larger than"), "{}", cluster.describe());
-    assert!(Snapshot::from_root(&outside).unwrap_err().to_string().contains("give a directory"));
+    assert!(
+        cluster
+            .describe()
+            .contains("/proc/self/environ: larger than"),
+        "{}",
+        cluster.describe()
+    );
+    assert!(
+        Snapshot::from_root(&outside)
+            .unwrap_err()
+            .to_string()
+            .contains("give a directory")
+    );
 }
 
 proptest! {
@@ -161,10 +221,20 @@ proptest! {
 
 #[test]
 fn a_finding_from_a_later_release_still_opens() {
-    let stored = r#"{"id":"new-fault","severity":"advice","node":"a","evidence":"e","fix":"f","more":1}"#;
+    let stored =
+        r#"{"id":"new-fault","severity":"advice","node":"a","evidence":"e","fix":"f","more":1}"#;
     let finding: Finding = serde_json::from_str(stored).unwrap();
-    assert_eq!((finding.id.as_str(), finding.severity), ("new-fault", Severity::Note));
+    assert_eq!(
+        (finding.id.as_str(), finding.severity),
+        ("new-fault", Severity::Note)
+    );
     assert_eq!(serde_json::to_value(&finding).unwrap()["id"], "new-fault");
-    assert_eq!(serde_json::from_str::<FindingId>("\"mtu-low\"").unwrap(), FindingId::MtuLow);
-    assert_eq!(serde_json::from_str::<Topology>("\"torus\"").unwrap(), Topology::Unknown);
+    assert_eq!(
+        serde_json::from_str::<FindingId>("\"mtu-low\"").unwrap(),
+        FindingId::MtuLow
+    );
+    assert_eq!(
+        serde_json::from_str::<Topology>("\"torus\"").unwrap(),
+        Topology::Unknown
+    );
 }

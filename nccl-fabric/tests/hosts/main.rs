@@ -14,7 +14,10 @@ use nccl_fabric::hosts::{Cluster, Library, Release, Snapshot};
 use nccl_fabric::{Finding, Severity, render_findings};
 
 fn read(roots: &[PathBuf]) -> Vec<Snapshot> {
-    roots.iter().map(|root| Snapshot::from_root(root).unwrap()).collect()
+    roots
+        .iter()
+        .map(|root| Snapshot::from_root(root).unwrap())
+        .collect()
 }
 
 fn snapshots(hosts: &[Spark]) -> Vec<Snapshot> {
@@ -37,7 +40,9 @@ fn stock(version: Release) -> Library {
 
 fn with_library(hosts: &[Spark], library: &Library) -> Cluster {
     let mut snapshots = snapshots(hosts);
-    snapshots.iter_mut().for_each(|snapshot| snapshot.set_library(Ok(library.clone())));
+    snapshots
+        .iter_mut()
+        .for_each(|snapshot| snapshot.set_library(Ok(library.clone())));
     Cluster::new(&snapshots)
 }
 
@@ -45,18 +50,33 @@ fn with_library(hosts: &[Spark], library: &Library) -> Cluster {
 #[track_caller]
 fn expect(cluster: &Cluster, expected: &[&str]) -> Vec<Finding> {
     let findings = cluster.findings();
-    let alarms = findings.iter().filter(|finding| finding.severity != Severity::Note);
+    let alarms = findings
+        .iter()
+        .filter(|finding| finding.severity != Severity::Note);
     let mut seen: Vec<String> = alarms
         .map(|finding| {
             let placed = format!("{} on {}", finding.id, finding.node);
-            if expected.contains(&finding.id.as_str()) { finding.id.to_string() } else { placed }
+            if expected.contains(&finding.id.as_str()) {
+                finding.id.to_string()
+            } else {
+                placed
+            }
         })
         .collect();
     seen.dedup();
-    assert_eq!(seen, expected, "\n{}\n{}", cluster.describe(), render_findings(&findings));
+    assert_eq!(
+        seen,
+        expected,
+        "\n{}\n{}",
+        cluster.describe(),
+        render_findings(&findings)
+    );
     for finding in &findings {
         assert!(!finding.evidence.is_empty(), "{finding:?}");
-        assert!(finding.fix.lines().any(|line| !line.starts_with('#')), "nothing to paste: {finding:?}");
+        assert!(
+            finding.fix.lines().any(|line| !line.starts_with('#')),
+            "nothing to paste: {finding:?}"
+        );
     }
     findings
 }

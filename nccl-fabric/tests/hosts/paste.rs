@@ -22,20 +22,41 @@ pub fn paste(host: &mut Spark, script: &str) {
         fs::create_dir_all(root.join(path).parent().unwrap()).unwrap();
         fs::write(root.join(path), text).unwrap();
     }
-    let script = script.replace(" /etc/", " etc/").replace(" /home/", " home/");
+    let script = script
+        .replace(" /etc/", " etc/")
+        .replace(" /home/", " home/");
     let script = format!("{PRELUDE}{script}\nenv -0 > environ");
-    let output = Command::new("bash").args(["--norc", "-c", &script]).env_clear().envs(&host.env).current_dir(root).output().unwrap();
-    assert!(output.status.success(), "{script}\n{}", String::from_utf8_lossy(&output.stderr));
+    let output = Command::new("bash")
+        .args(["--norc", "-c", &script])
+        .env_clear()
+        .envs(&host.env)
+        .current_dir(root)
+        .output()
+        .unwrap();
+    assert!(
+        output.status.success(),
+        "{script}\n{}",
+        String::from_utf8_lossy(&output.stderr)
+    );
 
     let environ = fs::read_to_string(root.join("environ")).unwrap();
-    let variables = environ.split('\0').filter_map(|entry| entry.split_once('='));
-    host.env = variables.map(|(name, value)| (name.to_owned(), value.to_owned())).collect();
+    let variables = environ
+        .split('\0')
+        .filter_map(|entry| entry.split_once('='));
+    host.env = variables
+        .map(|(name, value)| (name.to_owned(), value.to_owned()))
+        .collect();
     for (path, text) in host.files.iter_mut().filter(|(path, _)| is_conf(path)) {
         *text = fs::read(root.join(path)).unwrap();
     }
-    for line in fs::read_to_string(root.join("ip.log")).unwrap_or_default().lines() {
+    for line in fs::read_to_string(root.join("ip.log"))
+        .unwrap_or_default()
+        .lines()
+    {
         let words: Vec<&str> = line.split(' ').collect();
-        let named = words.iter().find_map(|word| NETDEVS.iter().position(|name| name == word));
+        let named = words
+            .iter()
+            .find_map(|word| NETDEVS.iter().position(|name| name == word));
         let port = &mut host.ports[named.unwrap_or_else(|| panic!("ip {line}"))];
         match words[..] {
             ["link", "set", "dev", _, "mtu", mtu] => port.mtu = mtu.parse().unwrap(),
@@ -54,7 +75,9 @@ pub fn expect_and_cure(mut hosts: Vec<Spark>, expected: &[&str]) -> String {
     let findings = expect(&cluster(&hosts), expected);
     for host in &mut hosts {
         // Advice that only turns a fallback into an error is for all hosts or none.
-        let own = findings.iter().filter(|finding| finding.node == host.name && finding.id.as_str() != "tcp-fallback");
+        let own = findings
+            .iter()
+            .filter(|finding| finding.node == host.name && finding.id.as_str() != "tcp-fallback");
         let script: Vec<&str> = own.map(|finding| finding.fix.as_str()).collect();
         paste(host, &script.join("\n"));
     }
