@@ -1,0 +1,35 @@
+//! The crate's behaviour. Most tests run twice: on the stand-ins, and (ignored) on a real GPU.
+
+/// Makes `NAME::stand_in` and `NAME::gpu` of each `fn NAME(rig)`.
+macro_rules! on_both {
+    ($(fn $name:ident($rig:ident) $body:block)*) => {$(
+        mod $name {
+            use super::*;
+
+            fn run($rig: crate::rig::Rig) $body
+
+            #[test]
+            fn stand_in() {
+                run(crate::rig::Rig::StandIn);
+            }
+
+            #[test]
+            #[ignore = "needs a GPU"]
+            fn gpu() {
+                run(crate::rig::Rig::Gpu);
+            }
+        }
+    )*};
+}
+
+mod comparing;
+mod deadlines;
+mod faults;
+mod graphs;
+mod handles;
+mod leaks;
+mod matrix;
+mod membership;
+mod memory;
+mod refusals;
+mod rig;
