@@ -14,8 +14,14 @@ use crate::{Error, Result};
 /// # Errors
 /// [`Error::NoDriver`] where cudarc would panic, or the driver's own error.
 pub fn device_count() -> Result<usize> {
+    // cudarc's own test exists only when it loads the driver itself, and an application may link it.
     // SAFETY: this only tries to load NVIDIA's driver, which cudarc is about to do anyway.
-    if !unsafe { sys::is_culib_present() } {
+    let load = |name| {
+        unsafe { libloading::Library::new(name) }
+            .map(std::mem::forget)
+            .is_ok()
+    };
+    if !["libcuda.so", "libcuda.so.1"].into_iter().any(load) {
         return Err(Error::NoDriver);
     }
     match CudaContext::device_count() {

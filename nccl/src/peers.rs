@@ -184,19 +184,3 @@ pub(crate) fn decode<const N: usize>(bytes: &[u8]) -> [u64; N] {
     let (words, _) = bytes.as_chunks();
     std::array::from_fn(|index| words.get(index).map_or(0, |word| u64::from_le_bytes(*word)))
 }
-/// "rank 2", "ranks 1 and 2" or "ranks 1, 4-7 and 9", from ranks in ascending order.
-pub(crate) fn name_ranks(ranks: &[usize]) -> String {
-    let mut parts: Vec<String> = ranks
-        .chunk_by(|a, b| a.checked_add(1) == Some(*b))
-        .flat_map(|run| match run {
-            [first, _, _, .., last] => vec![format!("{first}-{last}")],
-            _ => run.iter().map(usize::to_string).collect(),
-        })
-        .collect();
-    let noun = if ranks.len() == 1 { "rank" } else { "ranks" };
-    match parts.pop() {
-        None => "the other ranks".to_owned(),
-        Some(last) if parts.is_empty() => format!("{noun} {last}"),
-        Some(last) => format!("{noun} {} and {last}", parts.join(", ")),
-    }
-}

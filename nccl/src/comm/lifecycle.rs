@@ -11,9 +11,9 @@ use super::shared::Phase;
 use super::{Communicator, Shared, drop_limit};
 use crate::error::warn;
 use crate::handle::REVOKE;
+use crate::job::name_ranks;
 use crate::library::newer;
 use crate::op::Signature;
-use crate::peers::name_ranks;
 use crate::watch::Survey;
 use crate::{Error, Operation, Result, cuda, watch};
 

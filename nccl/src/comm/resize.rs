@@ -10,9 +10,9 @@ use super::create::{self, Creation, trouble};
 use super::shared::{Parts, Phase};
 use super::{Communicator, UniqueId};
 use crate::job::PeerState;
+use crate::job::name_ranks;
 use crate::library::newer;
 use crate::op::Signature;
-use crate::peers::name_ranks;
 use crate::peers::{Peers, Topic, decode, digest, encode, nonce};
 use crate::{Error, Operation, Result};
 

@@ -2,8 +2,8 @@
 
 use super::{Lane, Mode, on_hosts};
 use crate::comm::Shared;
+use crate::job::name_ranks;
 use crate::op::{Call, Signature};
-use crate::peers::name_ranks;
 use crate::peers::{Peers, Topic, decode, encode};
 use crate::watch::gather;
 use crate::{Error, Operation, Result, graph};

@@ -5,8 +5,8 @@ use std::time::Duration;
 use super::{Launch, Status};
 use crate::Error;
 use crate::job::PeerState;
+use crate::job::name_ranks;
 use crate::peers::Peers;
-use crate::peers::name_ranks;
 
 /// A process that has sent no heartbeat for this long is stopped or cut off.
 const SILENT: Duration = Duration::from_millis(1500);

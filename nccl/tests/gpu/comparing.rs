@@ -54,7 +54,10 @@ on_both! {
 #[test]
 fn ranks_that_share_a_process_always_compare() {
     Rig::StandIn.one_process(2, |ranks| {
-        let mut buffers: Vec<_> = ranks.iter().map(|(comm, stream)| stream.alloc_zeros::<f32>(4 + comm.rank()).unwrap()).collect();
+        let mut buffers: Vec<_> = ranks
+            .iter()
+            .map(|(comm, stream)| stream.alloc_zeros::<f32>(4 + comm.rank()).unwrap())
+            .collect();
         let mut group = Group::new();
         for ((comm, stream), buffer) in ranks.iter().zip(&mut buffers) {
             group.push(comm, stream, Op::all_reduce_in_place(buffer, Sum));

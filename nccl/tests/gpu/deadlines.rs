@@ -108,13 +108,19 @@ on_both! {
 
 #[test]
 fn a_stalled_network_is_not_blamed_on_a_rank() {
-    Rig::StandIn.ranks(2).env("NCCL_TESTKIT_FAULT", "stall,call=2").test(|_| {
-        let (comm, stream) = join(Communicator::builder());
-        sum(&comm, &stream, 1).unwrap();
-        comm.set_timeout(Some(SHORT));
-        let result = comm.batch(&stream, || sum(&comm, &stream, 1));
-        assert_says(result, "ranks 0 and 1 wait in #2 all_reduce i32[33]. No rank is missing");
-    });
+    Rig::StandIn
+        .ranks(2)
+        .env("NCCL_TESTKIT_FAULT", "stall,call=2")
+        .test(|_| {
+            let (comm, stream) = join(Communicator::builder());
+            sum(&comm, &stream, 1).unwrap();
+            comm.set_timeout(Some(SHORT));
+            let result = comm.batch(&stream, || sum(&comm, &stream, 1));
+            assert_says(
+                result,
+                "ranks 0 and 1 wait in #2 all_reduce i32[33]. No rank is missing",
+            );
+        });
 }
 
 #[test]
@@ -131,7 +137,10 @@ fn two_communicators_used_in_opposite_orders_do_not_wait_for_ever() {
         for comm in &comms {
             comm.all_reduce_in_place(&stream, &mut data, Sum).unwrap();
         }
-        assert!(matches!(comms[0].synchronize(&stream), Err(Error::Deadline { .. })));
+        assert!(matches!(
+            comms[0].synchronize(&stream),
+            Err(Error::Deadline { .. })
+        ));
     });
 }
 
@@ -142,7 +151,8 @@ fn more_launches_than_marks_wait_their_turn() {
         sum(&comm, &stream, 1).unwrap();
         long_kernel(&stream)(Duration::from_secs(1));
         for _ in 0..5000 {
-            comm.all_reduce_in_place(&stream, &mut data, nccl::ReduceOp::Max).unwrap();
+            comm.all_reduce_in_place(&stream, &mut data, nccl::ReduceOp::Max)
+                .unwrap();
         }
         assert_eq!(crate::rig::read(&comm, &stream, &data), [1]);
         assert_eq!(comm.flight_record().operations.last().unwrap().number, 5001);
@@ -171,12 +181,17 @@ fn a_rank_that_was_stopped_learns_that_the_others_gave_up() {
 
 #[test]
 fn a_stuck_teardown_is_left_behind_and_says_so() {
-    let ranks = Rig::StandIn.ranks(1).env("NCCL_TESTKIT_FAULT", "hang,at=teardown");
+    let ranks = Rig::StandIn
+        .ranks(1)
+        .env("NCCL_TESTKIT_FAULT", "hang,at=teardown");
     if nccl_testkit::rank().is_some() {
         let comm = Communicator::from_env().unwrap();
         return comm.set_timeout(Some(SHORT));
     }
     let outcome = ranks.spawn_test().unwrap().wait().unwrap();
     outcome.assert_success();
-    assert!(outcome.ranks[0].stderr.contains("leaked the communicator"), "{outcome}");
+    assert!(
+        outcome.ranks[0].stderr.contains("leaked the communicator"),
+        "{outcome}"
+    );
 }

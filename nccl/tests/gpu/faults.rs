@@ -51,8 +51,19 @@ impl Scenario {
         let size = 2 + hash % 2;
         Self {
             signal: [libc::SIGKILL, libc::SIGSTOP][seed % 2],
-            stage: [Stage::Joining, Stage::FirstCollective, Stage::MidStream, Stage::Teardown][seed / 2 % 4],
-            style: [Style::Synchronize, Style::RawSynchronize, Style::Handle, Style::Graph, Style::Transfers][seed % 5],
+            stage: [
+                Stage::Joining,
+                Stage::FirstCollective,
+                Stage::MidStream,
+                Stage::Teardown,
+            ][seed / 2 % 4],
+            style: [
+                Style::Synchronize,
+                Style::RawSynchronize,
+                Style::Handle,
+                Style::Graph,
+                Style::Transfers,
+            ][seed % 5],
             size,
             victim: (hash >> 4) % size,
             delay: (hash >> 8 & 1 == 1).then(|| Duration::from_micros((hash >> 9) as u64 % 8000)),
@@ -82,15 +93,24 @@ impl Scenario {
         let context = nccl::device(if rig == Rig::Gpu { 0 } else { rank })?;
         let stream = context.new_stream()?;
         let len = if rig == Rig::Gpu { 1 << 20 } else { 1 << 12 };
-        let mut buffers = Some((Buffer::<i32>::zeros(&stream, len)?, Buffer::<i32>::zeros(&stream, len)?));
+        let mut buffers = Some((
+            Buffer::<i32>::zeros(&stream, len)?,
+            Buffer::<i32>::zeros(&stream, len)?,
+        ));
         job.barrier(None)?;
 
         self.reach(Stage::Joining, rank);
-        let comm = Communicator::builder().timeout(after(Stage::Joining, 3)).build(&context, job)?;
+        let comm = Communicator::builder()
+            .timeout(after(Stage::Joining, 3))
+            .build(&context, job)?;
         comm.set_timeout(stopped.then_some(deadline * 3));
         let mut graph = None;
         for step in 0.. {
-            let stage = if step == 0 { Stage::FirstCollective } else { Stage::MidStream };
+            let stage = if step == 0 {
+                Stage::FirstCollective
+            } else {
+                Stage::MidStream
+            };
             if step == 0 || step == 3 {
                 comm.set_timeout(after(stage, 1).or(comm.timeout()));
                 self.reach(stage, rank);
@@ -104,18 +124,26 @@ impl Scenario {
             let mut expected = (0..self.size).map(|rank| step * self.size + rank).sum();
             match self.style {
                 Style::Handle => {
-                    let pending = comm.spawn(&stream, (input, output), |(input, output)| Op::all_reduce(&*input, output, ReduceOp::Sum));
+                    let pending = comm.spawn(&stream, (input, output), |(input, output)| {
+                        Op::all_reduce(&*input, output, ReduceOp::Sum)
+                    });
                     (input, output) = pending?.wait()?;
                 }
                 Style::Graph => {
                     if graph.is_none() {
-                        graph = Some(Graph::capture(&stream, || comm.all_reduce(&stream, &input, &mut output, ReduceOp::Sum))?);
+                        graph = Some(Graph::capture(&stream, || {
+                            comm.all_reduce(&stream, &input, &mut output, ReduceOp::Sum)
+                        })?);
                     }
                     graph.as_mut().unwrap().launch()?;
                 }
                 Style::Transfers => {
-                    let (next, previous) = ((rank + 1) % self.size, (rank + self.size - 1) % self.size);
-                    comm.run(&stream, Op::send(&input, next).and(Op::recv(&mut output, previous)))?;
+                    let (next, previous) =
+                        ((rank + 1) % self.size, (rank + self.size - 1) % self.size);
+                    comm.run(
+                        &stream,
+                        Op::send(&input, next).and(Op::recv(&mut output, previous)),
+                    )?;
                     expected = step * self.size + previous;
                 }
                 _ => comm.all_reduce(&stream, &input, &mut output, ReduceOp::Sum)?,
@@ -126,7 +154,13 @@ impl Scenario {
             } else {
                 comm.synchronize(&stream)?;
             }
-            assert!(stream.clone_dtoh(&output)?.iter().all(|&value| value as usize == expected), "false success in step {step}");
+            assert!(
+                stream
+                    .clone_dtoh(&output)?
+                    .iter()
+                    .all(|&value| value as usize == expected),
+                "false success in step {step}"
+            );
             buffers = Some((input, output));
         }
         drop(graph);
@@ -143,7 +177,10 @@ impl Scenario {
                 println!("ended by: {error}");
                 // On a loaded machine a short deadline may also catch a healthy rank.
                 let blamed = error.ranks().contains(&self.victim);
-                assert!(blamed || self.signal == libc::SIGSTOP, "the killed rank is not named");
+                assert!(
+                    blamed || self.signal == libc::SIGSTOP,
+                    "the killed rank is not named"
+                );
             }
         }
     }
@@ -160,26 +197,52 @@ fn run(rig: Rig, count: usize, parallel: usize) {
         let scenario = Scenario::new(seed);
         let mut command = nccl_testkit::command(std::env::current_exe().unwrap());
         command.args(["--exact", &test, "--include-ignored", "--nocapture"]);
-        let ranks = rig.ranks(scenario.size).deadline(Duration::from_secs(90)).env(SEED, seed.to_string());
-        let ranks = ranks.env("NCCL_TESTKIT_VERSION", scenario.version).env("NCCL_COMM_BLOCKING", if scenario.blocking { "1" } else { "0" });
-        let survivors: Vec<_> = (0..scenario.size).filter(|&rank| rank != scenario.victim).collect();
+        let ranks = rig
+            .ranks(scenario.size)
+            .deadline(Duration::from_secs(90))
+            .env(SEED, seed.to_string());
+        let ranks = ranks.env("NCCL_TESTKIT_VERSION", scenario.version).env(
+            "NCCL_COMM_BLOCKING",
+            if scenario.blocking { "1" } else { "0" },
+        );
+        let survivors: Vec<_> = (0..scenario.size)
+            .filter(|&rank| rank != scenario.victim)
+            .collect();
         let outcome = ranks.spawn(&command).unwrap().wait_for(&survivors).unwrap();
-        let survived = |&rank: &usize| outcome.ranks[rank].status.success() && outcome.ranks[rank].stdout.contains("1 passed");
+        let survived = |&rank: &usize| {
+            outcome.ranks[rank].status.success() && outcome.ranks[rank].stdout.contains("1 passed")
+        };
         if outcome.timed_out || !survivors.iter().all(survived) {
-            failures.lock().unwrap().push(format!("seed {seed}: {scenario:?}\n{outcome}"));
+            failures
+                .lock()
+                .unwrap()
+                .push(format!("seed {seed}: {scenario:?}\n{outcome}"));
         } else if rig == Rig::Gpu {
             let first = &outcome.ranks[survivors[0]];
-            let said = first.stdout.lines().find(|line| line.contains("ended by")).unwrap_or("finished");
+            let said = first
+                .stdout
+                .lines()
+                .find(|line| line.contains("ended by"))
+                .unwrap_or("finished");
             println!("{scenario:?}\n    {said}\n    {}", first.stderr.trim());
         }
     };
     std::thread::scope(|scope| {
         for _ in 0..parallel {
-            scope.spawn(|| std::iter::from_fn(|| Some(next.fetch_add(1, Ordering::Relaxed))).take_while(|&seed| seed < count).for_each(one));
+            scope.spawn(|| {
+                std::iter::from_fn(|| Some(next.fetch_add(1, Ordering::Relaxed)))
+                    .take_while(|&seed| seed < count)
+                    .for_each(one)
+            });
         }
     });
     let failures = failures.into_inner().unwrap();
-    assert!(failures.is_empty(), "{} of {count} failed:\n{}", failures.len(), failures[..failures.len().min(5)].join("\n"));
+    assert!(
+        failures.is_empty(),
+        "{} of {count} failed:\n{}",
+        failures.len(),
+        failures[..failures.len().min(5)].join("\n")
+    );
 }
 
 on_both! {

@@ -11,7 +11,7 @@ on_both! {
         rig.each(2, |comm, stream| {
             let (rank, other) = (comm.rank() as i32, 1 - comm.rank());
             let input = Buffer::from_slice(&comm.context().default_stream(), &[rank + 1; 99]).unwrap();
-            let (mut total, mut swapped) = (Buffer::from_slice(&stream, &[1; 99]).unwrap(), Buffer::zeros(&stream, 99).unwrap());
+            let (mut total, mut swapped) = (Buffer::from_slice(&stream, &[1; 99]).unwrap(), Buffer::<i32>::zeros(&stream, 99).unwrap());
             let mut graph = Graph::capture(&stream, || {
                 comm.run(&stream, Op::send(&input, other).and(Op::recv(&mut swapped, other)))?;
                 comm.all_reduce_in_place(&stream, &mut total, Sum)
@@ -74,9 +74,15 @@ fn ranks_that_replay_different_graphs_are_stopped() {
     Rig::StandIn.each(2, |comm, stream| {
         let mut graphs = [4, 400].map(|len| {
             let mut data = Buffer::<f32>::zeros(&stream, len).unwrap();
-            Graph::capture(&stream, || comm.all_reduce_in_place(&stream, &mut data, Sum)).unwrap()
+            Graph::capture(&stream, || {
+                comm.all_reduce_in_place(&stream, &mut data, Sum)
+            })
+            .unwrap()
         });
-        assert!(matches!(graphs[comm.rank()].launch(), Err(Error::Mismatch { .. })));
+        assert!(matches!(
+            graphs[comm.rank()].launch(),
+            Err(Error::Mismatch { .. })
+        ));
     });
 }
 

@@ -18,7 +18,10 @@ fn block_on<T>(future: impl Future<Output = T>) -> T {
             self.0.unpark();
         }
     }
-    let (waker, mut future) = (Arc::new(Unpark(std::thread::current())).into(), pin!(future));
+    let (waker, mut future) = (
+        Arc::new(Unpark(std::thread::current())).into(),
+        pin!(future),
+    );
     loop {
         match future.as_mut().poll(&mut Context::from_waker(&waker)) {
             Poll::Ready(value) => return value,
@@ -29,7 +32,15 @@ fn block_on<T>(future: impl Future<Output = T>) -> T {
 
 const _: () = {
     const fn shareable<T: Send + Sync>() {}
-    shareable::<(Communicator, Error, Graph, Buffer<u8>, Pending<Buffer<u8>>, Registration, Window)>();
+    shareable::<(
+        Communicator,
+        Error,
+        Graph,
+        Buffer<u8>,
+        Pending<Buffer<u8>>,
+        Registration,
+        Window,
+    )>();
 };
 
 on_both! {

@@ -20,10 +20,21 @@ fn usage(rig: Rig) -> [usize; 3] {
 
 /// This process's share where the driver tells it, or else what the whole GPU has in use.
 fn gpu_memory() -> usize {
-    let query = ["--query-compute-apps=pid,used_memory", "--format=csv,noheader,nounits"];
-    let table = std::process::Command::new("nvidia-smi").args(query).output().map(|output| output.stdout);
-    let (table, pid) = (String::from_utf8(table.unwrap_or_default()).unwrap(), format!("{}, ", std::process::id()));
-    let own = table.lines().find_map(|line| line.strip_prefix(&pid)?.parse::<usize>().ok());
+    let query = [
+        "--query-compute-apps=pid,used_memory",
+        "--format=csv,noheader,nounits",
+    ];
+    let table = std::process::Command::new("nvidia-smi")
+        .args(query)
+        .output()
+        .map(|output| output.stdout);
+    let (table, pid) = (
+        String::from_utf8(table.unwrap_or_default()).unwrap(),
+        format!("{}, ", std::process::id()),
+    );
+    let own = table
+        .lines()
+        .find_map(|line| line.strip_prefix(&pid)?.parse::<usize>().ok());
     own.map(|mebibytes| mebibytes << 20).unwrap_or_else(|| {
         let (free, total) = nccl::device(0).unwrap().mem_get_info().unwrap();
         total - free

@@ -6,17 +6,17 @@ macro_rules! on_both {
         mod $name {
             use super::*;
 
-            fn run($rig: crate::rig::Rig) $body
+            fn body($rig: crate::rig::Rig) $body
 
             #[test]
             fn stand_in() {
-                run(crate::rig::Rig::StandIn);
+                body(crate::rig::Rig::StandIn);
             }
 
             #[test]
             #[ignore = "needs a GPU"]
             fn gpu() {
-                run(crate::rig::Rig::Gpu);
+                body(crate::rig::Rig::Gpu);
             }
         }
     )*};

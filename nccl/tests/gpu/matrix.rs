@@ -5,8 +5,8 @@ use std::sync::Arc;
 use cudarc::driver::{CudaSlice, CudaStream};
 use nccl::Operation::*;
 use nccl::{
-    Communicator, DataType, Element, F8E4M3, F8E5M2, Group, Op, Operation, ReduceOp, Reduction, View,
-    ViewMut, bf16, f16,
+    Communicator, DataType, Element, F8E4M3, F8E5M2, Group, Op, Operation, ReduceOp, Reduction,
+    View, ViewMut, bf16, f16,
 };
 
 use crate::rig::{Rig, read};
@@ -77,13 +77,50 @@ fn factor(rank: usize) -> f64 {
 
 impl Case {
     fn all(len: usize, size: usize) -> Vec<Self> {
-        let ops = [ReduceOp::Sum, ReduceOp::Prod, ReduceOp::Max, ReduceOp::Min, ReduceOp::Avg].map(Some);
+        let ops = [
+            ReduceOp::Sum,
+            ReduceOp::Prod,
+            ReduceOp::Max,
+            ReduceOp::Min,
+            ReduceOp::Avg,
+        ]
+        .map(Some);
         let mut cases = Vec::new();
-        for operation in [AllReduce, ReduceScatter, Reduce, AllGather, Broadcast, Gather, Scatter, AllToAll, Send, Recv] {
+        for operation in [
+            AllReduce,
+            ReduceScatter,
+            Reduce,
+            AllGather,
+            Broadcast,
+            Gather,
+            Scatter,
+            AllToAll,
+            Send,
+            Recv,
+        ] {
             let reduces = matches!(operation, AllReduce | ReduceScatter | Reduce);
-            for op in ops.into_iter().chain([None]).take(if reduces { 6 } else { 1 }) {
-                for in_place in [false, true].into_iter().take(if matches!(operation, AllToAll | Send | Recv) { 1 } else { 2 }) {
-                    cases.push(Self { operation, in_place, op, len, size, root: (cases.len() + len) % size });
+            for op in ops
+                .into_iter()
+                .chain([None])
+                .take(if reduces { 6 } else { 1 })
+            {
+                for in_place in
+                    [false, true]
+                        .into_iter()
+                        .take(if matches!(operation, AllToAll | Send | Recv) {
+                            1
+                        } else {
+                            2
+                        })
+                {
+                    cases.push(Self {
+                        operation,
+                        in_place,
+                        op,
+                        len,
+                        size,
+                        root: (cases.len() + len) % size,
+                    });
                 }
             }
         }
@@ -94,12 +131,29 @@ impl Case {
     /// give the identity where the type is narrow or the values multiply.
     fn value<T: Number>(&self, rank: usize, index: usize) -> f64 {
         let hash = ((index * 8 + rank + 1) as u64).wrapping_mul(0x9e37_79b9_7f4a_7c15) >> 40;
-        let sign = if T::SIGNED && hash & 64 != 0 && self.op != Some(ReduceOp::Avg) { -1.0 } else { 1.0 };
+        let sign = if T::SIGNED && hash & 64 != 0 && self.op != Some(ReduceOp::Avg) {
+            -1.0
+        } else {
+            1.0
+        };
         let chosen = (rank + index) % self.size < 2;
-        let adds = matches!(self.operation, AllReduce | ReduceScatter | Reduce) && matches!(self.op, None | Some(ReduceOp::Sum | ReduceOp::Avg));
+        let adds = matches!(self.operation, AllReduce | ReduceScatter | Reduce)
+            && matches!(self.op, None | Some(ReduceOp::Sum | ReduceOp::Avg));
         match self.op {
-            Some(ReduceOp::Prod) => if chosen { sign * (1 + hash % 2) as f64 } else { 1.0 },
-            _ if adds && size_of::<T>() == 1 => if chosen { sign * (1 + hash % 2) as f64 } else { 0.0 },
+            Some(ReduceOp::Prod) => {
+                if chosen {
+                    sign * (1 + hash % 2) as f64
+                } else {
+                    1.0
+                }
+            }
+            _ if adds && size_of::<T>() == 1 => {
+                if chosen {
+                    sign * (1 + hash % 2) as f64
+                } else {
+                    0.0
+                }
+            }
             _ => sign * (1 + hash % 7) as f64,
         }
     }
@@ -113,7 +167,10 @@ impl Case {
             Some(ReduceOp::Min) => values.fold(f64::MAX, f64::min),
             Some(_) if T::PRECISION == 0.0 => (values.sum::<f64>() / self.size as f64).trunc(),
             Some(_) => values.sum::<f64>() / self.size as f64,
-            None => values.enumerate().map(|(rank, value)| value * factor(rank)).sum(),
+            None => values
+                .enumerate()
+                .map(|(rank, value)| value * factor(rank))
+                .sum(),
         }
     }
 
@@ -123,7 +180,9 @@ impl Case {
     }
 
     fn shares(&self, rank: usize) -> (Vec<usize>, Vec<usize>) {
-        (0..self.size).map(|peer| (self.share(rank, peer), self.share(peer, rank))).unzip()
+        (0..self.size)
+            .map(|peer| (self.share(rank, peer), self.share(peer, rank)))
+            .unzip()
     }
 
     fn input<T: Number>(&self, rank: usize) -> Vec<f64> {
@@ -136,19 +195,34 @@ impl Case {
     }
 
     fn output<T: Number>(&self, rank: usize) -> Vec<f64> {
-        let Self { len, size, root, .. } = *self;
-        let from = |peer, start, len| (start..start + len).map(move |index| self.value::<T>(peer, index));
+        let Self {
+            len, size, root, ..
+        } = *self;
+        let from =
+            |peer, start, len| (start..start + len).map(move |index| self.value::<T>(peer, index));
         match self.operation {
             Reduce if rank != root => vec![BLANK; len],
             Gather if rank != root => vec![BLANK; len * size],
             AllReduce | Reduce => (0..len).map(|index| self.reduced::<T>(index)).collect(),
-            ReduceScatter => (0..len).map(|index| self.reduced::<T>(rank * len + index)).collect(),
+            ReduceScatter => (0..len)
+                .map(|index| self.reduced::<T>(rank * len + index))
+                .collect(),
             AllGather | Gather => (0..size).flat_map(|peer| from(peer, 0, len)).collect(),
             Broadcast => from(root, 0, len).collect(),
             Scatter => from(root, rank * len, len).collect(),
-            AllToAll => (0..size).flat_map(|peer| from(peer, rank * len, len)).collect(),
+            AllToAll => (0..size)
+                .flat_map(|peer| from(peer, rank * len, len))
+                .collect(),
             Send => from((rank + size - 1) % size, 0, len).collect(),
-            _ => (0..size).flat_map(|peer| from(peer, self.shares(peer).0[..rank].iter().sum(), self.share(peer, rank))).collect(),
+            _ => (0..size)
+                .flat_map(|peer| {
+                    from(
+                        peer,
+                        self.shares(peer).0[..rank].iter().sum(),
+                        self.share(peer, rank),
+                    )
+                })
+                .collect(),
         }
     }
 
@@ -175,7 +249,10 @@ impl Case {
 
     fn op<'a, T: Number>(&self, rank: usize, input: View<'a, T>, output: ViewMut<'a, T>) -> Op<'a> {
         let Self { size, root, .. } = *self;
-        let op = self.op.map_or_else(|| Reduction::pre_mul_sum(<T as Number>::from(factor(rank))), Reduction::from);
+        let op = self.op.map_or_else(
+            || Reduction::pre_mul_sum(<T as Number>::from(factor(rank))),
+            Reduction::from,
+        );
         match (self.operation, self.in_place) {
             (AllReduce, false) => Op::all_reduce(input, output, op),
             (AllReduce, true) => Op::all_reduce_in_place(output, op),
@@ -192,7 +269,9 @@ impl Case {
             (Scatter, false) => Op::scatter(Some(input), output, root),
             (Scatter, true) => Op::scatter_in_place(output, root),
             (AllToAll, _) => Op::all_to_all(input, output),
-            (Send, _) => Op::send(input, (rank + 1) % size).and(Op::recv(output, (rank + size - 1) % size)),
+            (Send, _) => {
+                Op::send(input, (rank + 1) % size).and(Op::recv(output, (rank + size - 1) % size))
+            }
             _ => {
                 let (sends, receives) = self.shares(rank);
                 Op::all_to_all_v(input, &sends, output, &receives)
@@ -210,7 +289,11 @@ fn check<T: Number>(ranks: &[(Communicator, Arc<CudaStream>)], lengths: &[usize]
     for &len in lengths {
         let mut cases = Case::all(len, size);
         // NCCL has no such kernel; `refusals` covers the error.
-        cases.retain(|case| !(size == 1 && case.op.is_none() && matches!(T::TYPE, DataType::F8E4M3 | DataType::F8E5M2)));
+        cases.retain(|case| {
+            !(size == 1
+                && case.op.is_none()
+                && matches!(T::TYPE, DataType::F8E4M3 | DataType::F8E5M2))
+        });
         for cases in cases.chunks(if fused { cases.len() } else { 1 }) {
             run::<T>(ranks, cases);
         }
@@ -221,28 +304,65 @@ fn run<T: Number>(ranks: &[(Communicator, Arc<CudaStream>)], cases: &[Case]) {
     let mut runs = Vec::new();
     for (comm, stream) in ranks {
         let upload = |values| -> CudaSlice<T> {
-            stream.clone_htod(&guarded(values).into_iter().map(<T as Number>::from).collect::<Vec<_>>()).unwrap()
+            stream
+                .clone_htod(
+                    &guarded(values)
+                        .into_iter()
+                        .map(<T as Number>::from)
+                        .collect::<Vec<_>>(),
+                )
+                .unwrap()
         };
         for case in cases {
             let (before, after) = case.written::<T>(comm.rank());
-            runs.push((comm, stream, case, upload(case.input::<T>(comm.rank())), upload(before), guarded(after)));
+            runs.push((
+                comm,
+                stream,
+                case,
+                upload(case.input::<T>(comm.rank())),
+                upload(before),
+                guarded(after),
+            ));
         }
     }
     let mut group = Group::new();
     for (comm, stream, case, input, output, _) in &mut runs {
-        let (input, end) = (input.slice(GUARD..input.len() - GUARD), output.len() - GUARD);
-        let op = case.op(comm.rank(), input.into(), output.slice_mut(GUARD..end).into());
+        let (input, end) = (
+            input.slice(GUARD..input.len() - GUARD),
+            output.len() - GUARD,
+        );
+        let op = case.op(
+            comm.rank(),
+            input.into(),
+            output.slice_mut(GUARD..end).into(),
+        );
         group.push(comm, stream, op);
     }
-    group.launch().unwrap_or_else(|error| panic!("{} {:?}: {error}", T::TYPE, cases[0]));
+    group
+        .launch()
+        .unwrap_or_else(|error| panic!("{} {:?}: {error}", T::TYPE, cases[0]));
     for (comm, stream, case, _, output, expected) in &runs {
         let averaged = case.op == Some(ReduceOp::Avg) && case.size > 1;
         // NCCL multiplies by a rounded reciprocal, and rounds each product and partial sum.
         let roundings = 2 + if size_of::<T>() == 1 { 1 } else { case.size };
-        let slack = if averaged { T::PRECISION * roundings as f64 } else { 0.0 };
-        for (index, (got, &want)) in read(comm, stream, output).into_iter().map(T::to).zip(expected).enumerate() {
+        let slack = if averaged {
+            T::PRECISION * roundings as f64
+        } else {
+            0.0
+        };
+        for (index, (got, &want)) in read(comm, stream, output)
+            .into_iter()
+            .map(T::to)
+            .zip(expected)
+            .enumerate()
+        {
             let right = got == want || (want != BLANK && (got - want).abs() <= slack * want.abs());
-            assert!(right, "rank {} {} {case:?}: element {index} is {got}, not {want}", comm.rank(), T::TYPE);
+            assert!(
+                right,
+                "rank {} {} {case:?}: element {index} is {got}, not {want}",
+                comm.rank(),
+                T::TYPE
+            );
         }
     }
 }

@@ -12,7 +12,12 @@ use crate::rig::{Rig, assert_says, has, join, read, signal_self, sum};
 fn recover(ranks: Ranks, signal: i32) {
     if nccl_testkit::rank().is_none() {
         let outcome = ranks.spawn_test().unwrap().wait_for(&[0, 2]).unwrap();
-        return assert!([0, 2].iter().all(|&rank| outcome.ranks[rank].stdout.contains("1 passed")), "{outcome}");
+        return assert!(
+            [0, 2]
+                .iter()
+                .all(|&rank| outcome.ranks[rank].stdout.contains("1 passed")),
+            "{outcome}"
+        );
     }
     let (comm, stream) = join(Communicator::builder());
     let rank = comm.rank() as i32;
@@ -107,7 +112,10 @@ on_both! {
 
 #[test]
 fn survivors_shrink_where_nccl_cannot_revoke() {
-    recover(Rig::StandIn.ranks(3).env("NCCL_TESTKIT_VERSION", "2.28.3"), libc::SIGSTOP);
+    recover(
+        Rig::StandIn.ranks(3).env("NCCL_TESTKIT_VERSION", "2.28.3"),
+        libc::SIGSTOP,
+    );
 }
 
 #[test]
@@ -115,7 +123,10 @@ fn survivors_must_exclude_the_same_ranks() {
     Rig::StandIn.each(4, |comm, _| {
         comm.set_timeout(Some(Duration::from_secs(2)));
         match comm.rank() {
-            0 => assert_says(comm.shrink(&[2, 3]), "rank 1 called shrink with other ranks to exclude"),
+            0 => assert_says(
+                comm.shrink(&[2, 3]),
+                "rank 1 called shrink with other ranks to exclude",
+            ),
             1 => assert_says(comm.shrink(&[3]), "rank 2 did not come to shrink"),
             _ => {}
         }
@@ -125,7 +136,13 @@ fn survivors_must_exclude_the_same_ranks() {
 
 #[test]
 fn one_ranks_missing_gpu_ends_the_others() {
-    Rig::StandIn.ranks(3).env("NCCL_TESTKIT_DEVICES", "2").test(|_| {
-        assert_says(Communicator::builder().timeout(None).join(), "GPU 2 is needed, but this process sees 2");
-    });
+    Rig::StandIn
+        .ranks(3)
+        .env("NCCL_TESTKIT_DEVICES", "2")
+        .test(|_| {
+            assert_says(
+                Communicator::builder().timeout(None).join(),
+                "GPU 2 is needed, but this process sees 2",
+            );
+        });
 }

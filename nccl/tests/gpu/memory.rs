@@ -107,7 +107,10 @@ fn put_and_signal(comm: &Communicator, stream: &std::sync::Arc<cudarc::driver::C
     assert_says(comm.run(stream, put(513)), "not inside the window");
     comm.run(stream, put(512).and(Op::signal(other))).unwrap();
     comm.run(stream, Op::wait_signal(other, 2)).unwrap();
-    assert_eq!(read(comm, stream, &buffer), [[rank + 1; 512], [2 - rank; 512]].concat());
+    assert_eq!(
+        read(comm, stream, &buffer),
+        [[rank + 1; 512], [2 - rank; 512]].concat()
+    );
     comm.exchange(&[]).unwrap();
 }
 
@@ -117,7 +120,13 @@ fn registering_needs_compared_calls_and_windows_need_equal_sizes() {
         let buffer = Buffer::<u8>::zeros(&stream, 4096 * (1 + comm.rank())).unwrap();
         assert_says(comm.register(&buffer), "compare_calls(true)");
         assert_says(comm.window(&buffer), "compare_calls(true)");
-        let comm = Communicator::builder().compare_calls(true).build(comm.context(), comm.job().unwrap()).unwrap();
-        assert_says(comm.window(&buffer), "rank 0 called window of 4096 bytes; rank 1 called window of 8192 bytes");
+        let comm = Communicator::builder()
+            .compare_calls(true)
+            .build(comm.context(), comm.job().unwrap())
+            .unwrap();
+        assert_says(
+            comm.window(&buffer),
+            "rank 0 called window of 4096 bytes; rank 1 called window of 8192 bytes",
+        );
     });
 }

@@ -3,7 +3,10 @@
 use std::time::Duration;
 
 use nccl::ReduceOp::Sum;
-use nccl::{Buffer, Communicator, Config, DataType, Error, F8E4M3, Group, Op, Operation, RawOp, Reduction, View, ViewMut};
+use nccl::{
+    Buffer, Communicator, Config, DataType, Error, F8E4M3, Group, Op, Operation, RawOp, Reduction,
+    View, ViewMut,
+};
 
 use crate::rig::{Rig, assert_says, join, message, read, sum};
 
@@ -73,12 +76,34 @@ on_both! {
 fn memory_and_streams_of_another_gpu_are_refused() {
     Rig::StandIn.each(1, |comm, stream| {
         let other = nccl::device(1).unwrap().default_stream();
-        let (mut here, mut there) = (Buffer::<u8>::zeros(&stream, 4).unwrap(), other.alloc_zeros::<u8>(4).unwrap());
-        assert_says(comm.all_reduce(&stream, &here, &mut there, Sum), "the memory is on GPU 1, but the communicator is on GPU 0");
-        assert_says(comm.all_reduce(&stream, &there, &mut here, Sum), "the memory is on GPU 1");
-        assert_says(comm.all_reduce_in_place(&other, &mut here, Sum), "the stream is on GPU 1");
-        assert_says(comm.register(&Buffer::<u8>::zeros(&other, 4).unwrap()), "the buffer is on GPU 1");
-        assert!(matches!(nccl::device(8), Err(Error::TooFewGpus { wanted: 8, found: 8, .. })));
+        let (mut here, mut there) = (
+            Buffer::<u8>::zeros(&stream, 4).unwrap(),
+            other.alloc_zeros::<u8>(4).unwrap(),
+        );
+        assert_says(
+            comm.all_reduce(&stream, &here, &mut there, Sum),
+            "the memory is on GPU 1, but the communicator is on GPU 0",
+        );
+        assert_says(
+            comm.all_reduce(&stream, &there, &mut here, Sum),
+            "the memory is on GPU 1",
+        );
+        assert_says(
+            comm.all_reduce_in_place(&other, &mut here, Sum),
+            "the stream is on GPU 1",
+        );
+        assert_says(
+            comm.register(&Buffer::<u8>::zeros(&other, 4).unwrap()),
+            "the buffer is on GPU 1",
+        );
+        assert!(matches!(
+            nccl::device(8),
+            Err(Error::TooFewGpus {
+                wanted: 8,
+                found: 8,
+                ..
+            })
+        ));
     });
 }
 
@@ -89,41 +114,80 @@ fn views_stay_inside_their_memory() {
         assert_says(buffer.slice(4..9), "4..9 is not inside 8 elements");
         assert_says(buffer.slice_mut(..=usize::MAX), "is not inside 8 elements");
         assert_says(View::from(&buffer).split_at(9), "is not inside");
-        assert_says(buffer.slice(1..5).unwrap().cast::<u32>(), "not whole, aligned");
-        assert_says(buffer.slice(..6).unwrap().cast::<u32>(), "not whole, aligned");
-        assert_eq!(read(&comm, &stream, &buffer.slice(4..).unwrap().cast::<u32>().unwrap()), [2]);
+        assert_says(
+            buffer.slice(1..5).unwrap().cast::<u32>(),
+            "not whole, aligned",
+        );
+        assert_says(
+            buffer.slice(..6).unwrap().cast::<u32>(),
+            "not whole, aligned",
+        );
+        assert_eq!(
+            read(
+                &comm,
+                &stream,
+                &buffer.slice(4..).unwrap().cast::<u32>().unwrap()
+            ),
+            [2]
+        );
         assert_says(Buffer::<u64>::zeros(&stream, usize::MAX / 4), "overflow");
-        assert_says(Buffer::<u8>::zeros(&stream, 1 << 50), "allocating 1125899906842624 bytes");
-        assert_says(Buffer::<u8>::zeros(&comm.context().per_thread_stream(), 1), "per-thread");
+        assert_says(
+            Buffer::<u8>::zeros(&stream, 1 << 50),
+            "allocating 1125899906842624 bytes",
+        );
+        assert_says(
+            Buffer::<u8>::zeros(&comm.context().per_thread_stream(), 1),
+            "per-thread",
+        );
 
-        let raw = RawOp::new(Operation::AllReduce, DataType::U8, 8).input(buffer.address()).output(buffer.address());
+        let raw = RawOp::new(Operation::AllReduce, DataType::U8, 8)
+            .input(buffer.address())
+            .output(buffer.address());
         // SAFETY: the buffer holds eight bytes, and outlives the wait below.
-        let (wrong, right) = unsafe { (raw.pre_mul_sum(3u32).into_op(), raw.pre_mul_sum(3u8).into_op()) };
-        assert_says(comm.run(&stream, wrong), "the factor is u32, but the data is u8");
+        let (wrong, right) = unsafe {
+            (
+                raw.pre_mul_sum(3u32).into_op(),
+                raw.pre_mul_sum(3u8).into_op(),
+            )
+        };
+        assert_says(
+            comm.run(&stream, wrong),
+            "the factor is u32, but the data is u8",
+        );
         comm.run(&stream, right).unwrap();
         assert_eq!(read(&comm, &stream, &buffer), [3, 0, 0, 0, 6, 0, 0, 0]);
-        Group::new().launch().and(comm.run(&stream, Op::from_iter([]))).unwrap();
+        Group::new()
+            .launch()
+            .and(comm.run(&stream, Op::from_iter([])))
+            .unwrap();
     });
 }
 
 #[test]
 fn an_old_release_names_the_one_that_is_needed() {
-    Rig::StandIn.ranks(1).env("NCCL_TESTKIT_VERSION", "2.28.3").test(|_| {
-        let (comm, stream) = join(Communicator::builder());
-        assert_says(comm.revoke(), "revoke needs NCCL 2.28.7 or later, but 2.28.3 is loaded");
-        assert_says(comm.invite(), "needs NCCL 2.29.2");
-        assert_says(comm.run(&stream, Op::signal(0)), "signal needs NCCL 2.29.2");
-        assert_says(comm.suspend(), "needs NCCL 2.29.7");
-        assert_says(comm.memory_stats(), "needs NCCL 2.29.7");
-        assert_eq!(sum(&comm, &stream, 1).unwrap(), 1);
-    });
+    Rig::StandIn
+        .ranks(1)
+        .env("NCCL_TESTKIT_VERSION", "2.28.3")
+        .test(|_| {
+            let (comm, stream) = join(Communicator::builder());
+            assert_says(
+                comm.revoke(),
+                "revoke needs NCCL 2.28.7 or later, but 2.28.3 is loaded",
+            );
+            assert_says(comm.invite(), "needs NCCL 2.29.2");
+            assert_says(comm.run(&stream, Op::signal(0)), "signal needs NCCL 2.29.2");
+            assert_says(comm.suspend(), "needs NCCL 2.29.7");
+            assert_says(comm.memory_stats(), "needs NCCL 2.29.7");
+            assert_eq!(sum(&comm, &stream, 1).unwrap(), 1);
+        });
 }
 
 #[test]
 fn settings_come_from_the_environment() {
     let with = |name, value| Rig::StandIn.ranks(1).env(name, value);
     let timeout = || Communicator::from_env().map(|comm| comm.timeout());
-    with("NCCL_RS_TIMEOUT", " 7.5\r").test(|_| assert_eq!(timeout().unwrap(), Some(Duration::from_millis(7500))));
+    with("NCCL_RS_TIMEOUT", " 7.5\r")
+        .test(|_| assert_eq!(timeout().unwrap(), Some(Duration::from_millis(7500))));
     with("NCCL_RS_TIMEOUT", "0").test(|_| assert_eq!(timeout().unwrap(), None));
     for bad in ["-1", "nan", "5s", "1e99"] {
         with("NCCL_RS_TIMEOUT", bad).test(|_| assert_says(timeout(), "is not a number of seconds"));
@@ -131,5 +195,7 @@ fn settings_come_from_the_environment() {
     with("NCCL_RS_COMPARE_CALLS", "maybe").test(|_| assert_says(timeout(), "neither 1 nor 0"));
     let rdma = || with("NCCL_RS_REQUIRE_RDMA", "TRUE").env("NCCL_TESTKIT_RDMA", "1");
     rdma().test(|_| assert!(timeout().is_ok()));
-    rdma().env("NCCL_NET", "Socket").test(|_| assert_says(timeout(), "NCCL_NET chooses \"Socket\" instead"));
+    rdma()
+        .env("NCCL_NET", "Socket")
+        .test(|_| assert_says(timeout(), "NCCL_NET chooses \"Socket\" instead"));
 }

@@ -30,7 +30,12 @@ impl Rig {
         self.each_with(count, Communicator::builder(), body);
     }
 
-    pub fn each_with(self, count: usize, builder: Builder, body: impl FnOnce(Communicator, Arc<CudaStream>)) {
+    pub fn each_with(
+        self,
+        count: usize,
+        builder: Builder,
+        body: impl FnOnce(Communicator, Arc<CudaStream>),
+    ) {
         self.ranks(count).test(|_| {
             let (comm, stream) = join(builder);
             body(comm, stream);
@@ -38,14 +43,36 @@ impl Rig {
     }
 
     /// Runs `body` with `count` ranks in one process. On one real GPU that needs NCCL 2.30.3.
-    pub fn one_process(self, count: usize, body: impl FnOnce(Vec<(Communicator, Arc<CudaStream>)>)) {
-        let ranks = self.ranks(1).env("NCCL_MULTI_RANK_GPU_ENABLE", "1").env("NCCL_MAX_CTAS", "8");
+    pub fn one_process(
+        self,
+        count: usize,
+        body: impl FnOnce(Vec<(Communicator, Arc<CudaStream>)>),
+    ) {
+        let ranks = self
+            .ranks(1)
+            .env("NCCL_MULTI_RANK_GPU_ENABLE", "1")
+            .env("NCCL_MAX_CTAS", "8");
         ranks.env("CUDA_DEVICE_MAX_CONNECTIONS", "32").test(|_| {
             let gpus = nccl::device_count().unwrap();
-            assert!(gpus >= count || has(2, 30, 3), "{count} ranks on {gpus} GPU need NCCL 2.30.3: set NCCL_HOME");
-            let contexts: Vec<_> = (0..count).map(|rank| nccl::device(rank % gpus).unwrap()).collect();
-            let streams: Vec<_> = contexts.iter().map(|context| context.new_stream().unwrap()).collect();
-            body(Communicator::builder().build_all(&contexts).unwrap().into_iter().zip(streams).collect());
+            assert!(
+                gpus >= count || has(2, 30, 3),
+                "{count} ranks on {gpus} GPU need NCCL 2.30.3: set NCCL_HOME"
+            );
+            let contexts: Vec<_> = (0..count)
+                .map(|rank| nccl::device(rank % gpus).unwrap())
+                .collect();
+            let streams: Vec<_> = contexts
+                .iter()
+                .map(|context| context.new_stream().unwrap())
+                .collect();
+            body(
+                Communicator::builder()
+                    .build_all(&contexts)
+                    .unwrap()
+                    .into_iter()
+                    .zip(streams)
+                    .collect(),
+            );
         });
     }
 }
@@ -60,7 +87,11 @@ pub fn has(major: u32, minor: u32, patch: u32) -> bool {
     nccl::library().unwrap().version() >= Version::new(major, minor, patch)
 }
 
-pub fn read<T: Element>(comm: &Communicator, stream: &Arc<CudaStream>, data: &impl DevicePtr<T>) -> Vec<T> {
+pub fn read<T: Element>(
+    comm: &Communicator,
+    stream: &Arc<CudaStream>,
+    data: &impl DevicePtr<T>,
+) -> Vec<T> {
     comm.synchronize(stream).unwrap();
     let values = stream.clone_dtoh(data).unwrap();
     stream.synchronize().unwrap();
@@ -117,10 +148,14 @@ pub fn long_kernel(stream: &Arc<CudaStream>) -> impl Fn(Duration) + use<> {
     let stand_in = nccl::library().unwrap().is_stand_in();
     stream.context().bind_to_thread().unwrap();
     // SAFETY: the text is terminated, and `module` is writable.
-    unsafe { sys::cuModuleLoadData(&mut module, SPIN.as_ptr().cast()) }.result().unwrap();
+    unsafe { sys::cuModuleLoadData(&mut module, SPIN.as_ptr().cast()) }
+        .result()
+        .unwrap();
     if !stand_in {
         // SAFETY: the module is loaded, and `function` is writable.
-        unsafe { sys::cuModuleGetFunction(&mut function, module, c"spin".as_ptr()) }.result().unwrap();
+        unsafe { sys::cuModuleGetFunction(&mut function, module, c"spin".as_ptr()) }
+            .result()
+            .unwrap();
     }
     move |duration| {
         if stand_in {
@@ -129,7 +164,21 @@ pub fn long_kernel(stream: &Arc<CudaStream>) -> impl Fn(Duration) + use<> {
         let mut nanos = duration.as_nanos() as u64;
         let mut arguments = [(&raw mut nanos).cast()];
         // SAFETY: the kernel takes that one number and touches no memory.
-        let status = unsafe { sys::cuLaunchKernel(function, 1, 1, 1, 1, 1, 1, 0, stream.cu_stream(), arguments.as_mut_ptr(), null_mut()) };
+        let status = unsafe {
+            sys::cuLaunchKernel(
+                function,
+                1,
+                1,
+                1,
+                1,
+                1,
+                1,
+                0,
+                stream.cu_stream(),
+                arguments.as_mut_ptr(),
+                null_mut(),
+            )
+        };
         status.result().unwrap();
     }
 }
