@@ -5,6 +5,7 @@ mod cuda;
 mod faults;
 mod lifecycle;
 mod namespaces;
+mod resources;
 mod rig;
 mod runner;
 mod trainer;
