@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 
+use serde::Deserialize;
 use serde_json::Value;
 
 use super::diagnose::diagnose;
@@ -152,6 +153,10 @@ impl Collector {
                 let all = log[key].as_array().into_iter().flatten();
                 all.filter_map(Value::as_str).map(str::to_owned).collect()
             };
+            let transport = Transport::deserialize(&log["transport"]).unwrap_or_default();
+            self.found.transport.merge(transport);
+            let version = log["version"].as_str().map(str::to_owned);
+            self.found.version = self.found.version.take().or(version);
             self.found.failed |= log["failed"] == true;
             add_lines(&mut self.found.notes, lines("notes"));
             add_lines(&mut self.found.unexplained, lines("unexplained"));

@@ -33,18 +33,29 @@ pub(super) fn start(head: &[u8]) -> Option<usize> {
     };
     let at = memchr::memchr_iter(b'{', head).take(64).find(opens_line)?;
     let has = |key: &&str| memchr::memmem::find(&head[at..], key.as_bytes()).is_some();
-    ["\"schema\"", "\"nccl_version\"", "\"out_of_place\""]
-        .iter()
-        .any(has)
-        .then_some(at)
+    [
+        "\"schema\"",
+        "\"nccl_version\"",
+        "\"out_of_place\"",
+        "\"avg_busbw\"",
+    ]
+    .iter()
+    .any(has)
+    .then_some(at)
 }
 
 /// Whether `text` opens with a key that a result starts with, so that a syntax error is its own.
 pub(super) fn opens_result(text: &[u8]) -> bool {
     let first = text.get(1..).unwrap_or_default().trim_ascii_start();
-    ["\"schema\"", "\"version\"", "\"runs\""]
-        .iter()
-        .any(|key| first.starts_with(key.as_bytes()))
+    [
+        "\"schema\"",
+        "\"version\"",
+        "\"runs\"",
+        "\"findings\"",
+        "\"created\"",
+    ]
+    .iter()
+    .any(|key| first.starts_with(key.as_bytes()))
 }
 
 /// Reads the result that `text` starts with, and its length; `None` if it is some other JSON.

@@ -183,10 +183,18 @@ impl Reader {
         }
         // Ranks that share a terminal sometimes write into each other's lines.
         while let Some(next) = line::split(part.rest) {
-            self.message(host, part.level, next.head);
+            self.run_on(host, part.level, next.head);
             (host, part) = (next.host, next);
         }
-        self.message(host, part.level, part.rest);
+        self.run_on(host, part.level, part.rest);
+    }
+
+    /// Reads a message, and the table after it if a web page has run the lines together.
+    fn run_on(&mut self, host: &str, level: Level, text: &str) {
+        self.message(host, level, text);
+        if text.len() > 150 && text.contains(" # ") {
+            self.table_text(text);
+        }
     }
 
     /// How many bytes at the start of `host` are the end of the row in `head`.

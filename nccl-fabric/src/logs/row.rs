@@ -95,7 +95,7 @@ pub(super) fn has_operator(text: &str) -> bool {
 pub(super) fn is_values(text: &str) -> bool {
     let value = |(index, word): (usize, &str)| {
         word.bytes()
-            .all(|b| b.is_ascii_digit() || b".e+-N/A:".contains(&b))
+            .all(|b| b.is_ascii_digit() || b".,e+-N/A:".contains(&b))
             || index == 0 && OPERATORS.iter().any(|operator| operator.ends_with(word))
     };
     Words(text).next().is_some() && Words(text).enumerate().all(value)
@@ -125,6 +125,26 @@ impl Columns {
         self.halves.iter().flatten().any(Measurement::is_wrong)
     }
 
+    /// Whether one sweep could print this row after `last`.
+    pub fn can_follow(&self, start: Start, last: &Row) -> bool {
+        let reduces = |redop: Option<&str>| redop.is_some_and(|name| name != "none");
+        let rooted = |root: Option<i64>| root.is_some_and(|root| root >= 0);
+        let same_operation = reduces(self.redop) == reduces(last.redop.as_deref())
+            && rooted(self.root) == rooted(last.root);
+        let same_loop = last.datatype.as_deref() == Some(start.datatype)
+            && (self.redop, self.root) == (last.redop.as_deref(), last.root);
+        let blocks = |size: u64, count: u64| size.checked_div(count);
+        let shapes = blocks(start.size, start.count).zip(blocks(last.size, last.count));
+        // Small sizes may round to the same one.
+        let grows = start.size > last.size || start.size == last.size && start.size < 1 << 16;
+        // Only `alltoallv`, whose in-place half is never checked, has no fixed shape.
+        let checked = self.halves[1]
+            .as_ref()
+            .is_some_and(|half| half.wrong.is_some());
+        let same_shape = !checked || shapes.is_none_or(|(new, old)| new == old);
+        same_operation && (!same_loop || grows && same_shape)
+    }
+
     pub fn into_row(self, start: Start) -> Row {
         let [out_of_place, in_place] = self.halves;
         Row {
@@ -139,7 +159,7 @@ impl Columns {
 }
 
 /// Reads the columns after a row's start. With `exact`, as for text that was joined from several
-/// lines, each bandwidth must have the decimals that nccl-tests prints.
+/// lines, each figure must have the decimals that nccl-tests prints.
 pub(super) fn parse(text: &str, exact: bool) -> Parsed<'_> {
     let mut columns = Columns::default();
     let mut words = Words(text);
@@ -161,7 +181,7 @@ fn read(words: &mut Words, exact: bool, columns: &mut Columns) -> Result<(), Sto
     });
     columns.root = optional(words, root);
     for half in 0..2 {
-        let time = column(words, real)?;
+        let time = column(words, |word| time(word, exact))?;
         let algbw = column(words, |word| bandwidth(word, exact))?;
         let busbw = column(words, |word| bandwidth(word, exact))?;
         let mut measurement = Measurement::new(time, algbw, busbw);
@@ -214,6 +234,10 @@ fn real(word: &str) -> Option<f64> {
     word.parse()
         .ok()
         .filter(|value: &f64| shaped && value.is_finite())
+}
+
+fn time(word: &str, exact: bool) -> Option<f64> {
+    real(word).filter(|&value| !exact || word.contains('.') || value >= 10_000.0)
 }
 
 fn bandwidth(word: &str, exact: bool) -> Option<f64> {

@@ -34,8 +34,6 @@ pub(super) struct Table {
     pub dropped: u64,
     /// Ranks in the first group, when `NCCL_TESTS_SPLIT` made several.
     pub first_group: usize,
-    /// Whether it has a header. Without one, a smaller size starts another table.
-    headed: bool,
     /// Whether its footer has been read.
     closed: bool,
     largest: u64,
@@ -52,6 +50,18 @@ impl Table {
 
     fn has_results(&self) -> bool {
         self.closed || !self.run.rows.is_empty()
+    }
+
+    /// Whether a row starts another table. `introduced` says that a program was named before it.
+    fn ends_before(&self, start: Start, columns: &Columns, introduced: bool) -> bool {
+        // Under its own `nThread` line, sizes that start again are cycles of one run.
+        let whole = !self.run.settings.is_empty() || self.run.rows.len() >= MAX_ROWS;
+        match self.run.rows.last() {
+            _ if self.is_interleaved() => false,
+            _ if self.closed => true,
+            Some(last) if !whole => introduced || !columns.can_follow(start, last),
+            _ => false,
+        }
     }
 
     fn push(&mut self, start: Start, columns: Columns) {
@@ -157,7 +167,8 @@ impl Tables {
         if rest.len() > 20 {
             self.footer(rest);
         }
-        true
+        // Two numbers and a type's name are not yet a row.
+        self.current.is_some() || self.pending.is_some()
     }
 
     fn table(&mut self) -> &mut Table {
@@ -225,17 +236,9 @@ impl Tables {
     }
 
     fn add(&mut self, start: Start, columns: Columns) {
-        if let Some(table) = &self.current {
-            let smaller = table
-                .run
-                .rows
-                .last()
-                .is_some_and(|last| start.size < last.size);
-            let cycle = table.headed || table.is_interleaved() || table.run.rows.len() >= MAX_ROWS;
-            let introduced = !self.mentioned.is_empty() && !table.headed && table.has_results();
-            if table.closed && !table.is_interleaved() || smaller && !cycle || introduced {
-                self.done.extend(self.current.take());
-            }
+        let ended = |table: &Table| table.ends_before(start, &columns, !self.mentioned.is_empty());
+        if self.current.as_ref().is_some_and(ended) {
+            self.done.extend(self.current.take());
         }
         self.table().push(start, columns);
     }
@@ -250,9 +253,7 @@ impl Tables {
                 self.end();
             }
         }
-        let table = self.table();
-        table.headed = true;
-        table
+        self.table()
     }
 
     fn header(&mut self, text: &str, failed: bool) -> bool {

@@ -91,6 +91,7 @@ fn piece(whole: &str) -> Piece<'_> {
         || row::find(text).is_some()
         || row::is_values(text) && text.split_ascii_whitespace().count() >= 4
         || text.starts_with("NCCL version")
+        || text.starts_with(".. ")
         || has(&[
             "out-of-place",
             "busbw",
@@ -132,13 +133,15 @@ fn needed(last: &Piece, next: &Piece) -> usize {
 /// Whether lines were cut at `width` exactly, as a terminal does, and not between words.
 fn breaks_mid_word<'a>(lines: impl Iterator<Item = Piece<'a>>, width: usize) -> bool {
     let mut endings = HashSet::new();
+    let (mut full, mut short) = (0, 0);
     let mut open: Option<Piece> = None;
     for next in lines {
         let wrapped = open.filter(|last| next.kind == Kind::Loose && needed(last, &next) > width);
         match &wrapped {
             // One space may have been trimmed from the end of a full line.
-            Some(last) if last.width + 1 < width && !last.body.contains("  ") => return false,
+            Some(last) if last.width + 1 < width && !last.body.contains("  ") => short += 1,
             Some(last) if last.width == width => {
+                full += 1;
                 endings
                     .insert(&last.whole[last.whole.floor_char_boundary(width.saturating_sub(6))..]);
             }
@@ -147,5 +150,6 @@ fn breaks_mid_word<'a>(lines: impl Iterator<Item = Piece<'a>>, width: usize) -> 
         open = (next.kind == Kind::Long || wrapped.is_some()).then_some(next);
     }
     let usual = width.is_multiple_of(10) || width == 132;
-    endings.len() >= if usual { 1 } else { 3 }
+    // Unrelated text after a line that is nearly full looks like a wrap between words.
+    full > 2 * short && endings.len() >= if usual { 1 } else { 3 }
 }

@@ -1,0 +1,10 @@
+//! Logs, tables, stored results and verdicts, through the public interface.
+
+mod causes;
+mod large;
+mod pasted;
+mod properties;
+mod stored;
+mod support;
+mod tables;
+mod verdicts;
