@@ -1,14 +1,46 @@
-//! The command line: subcommands, and how errors become exit statuses.
+//! The command line: subcommands, and nccl-tests' program names.
 
+use std::ffi::OsString;
 use std::io::Write;
+use std::path::Path;
 use std::process::ExitCode;
 
-use clap::{Parser, Subcommand};
+use clap::{CommandFactory, Parser, Subcommand};
+use nccl_fabric::results::Collective;
 
-use crate::exit::{Exit, Failure};
+use crate::exit::{self, Exit};
+use crate::links::{LinksArgs, links};
+use crate::plan::Flags;
+use crate::sweep::sweep;
+
+const HELP: &str = "\
+Measures and diagnoses NCCL clusters.
+
+Usage: nccl-bench COMMAND [FLAGS]        nccl-bench COMMAND --help
+
+Measure, with nccl-tests' flags and table:
+  all-gather, all-reduce, reduce-scatter, broadcast, reduce, gather, scatter,
+  alltoall, alltoallv, sendrecv, hypercube
+  gradients    Gradient buckets and compression, as a trainer uses them
+Diagnose:
+  check        The whole acceptance test of a cluster
+  doctor       Find faults in hosts, cables and settings
+  env          Print the right settings for this cabling
+  explain      Judge NCCL logs and nccl-tests tables from any program
+Review:
+  compare      Show changes beyond noise; fail on a regression
+  report       Plot results as SVG or HTML
+Set up:
+  links        Create all_gather_perf and nccl-tests' other names
+  completions  Print a shell completion script
+
+Examples:
+  nccl-bench check --hosts spark-a,spark-b
+  mpirun -np 2 -H a:1,b:1 nccl-bench all-gather -b 16G -e 16G
+";
 
 #[derive(Debug, Parser)]
-#[command(name = "nccl-bench", version, about)]
+#[command(name = "nccl-bench", version, help_template = HELP, arg_required_else_help = true)]
 struct Cli {
     #[command(subcommand)]
     command: Command,
@@ -16,6 +48,8 @@ struct Cli {
 
 #[derive(Debug, Subcommand)]
 enum Command {
+    #[command(flatten)]
+    Sweep(Box<Sweep>),
     /// Find what is wrong with a cluster's cabling, hosts and settings
     Doctor(crate::cluster::DoctorArgs),
     /// Print the settings that suit a cluster
@@ -26,39 +60,107 @@ enum Command {
     Compare(crate::review::CompareArgs),
     /// Draw bandwidth and latency against size, as HTML or SVG
     Report(crate::review::ReportArgs),
+    /// Create all_gather_perf and nccl-tests' other names
+    Links(LinksArgs),
     /// Print a shell completion script
+    #[command(
+        after_help = "Example:\n  nccl-bench completions bash > ~/.local/share/bash-completion/completions/nccl-bench"
+    )]
     Completions { shell: clap_complete::Shell },
+}
+
+/// One subcommand for each collective.
+#[derive(Debug)]
+struct Sweep(Collective, Flags);
+
+impl Subcommand for Sweep {
+    fn augment_subcommands(command: clap::Command) -> clap::Command {
+        command.subcommands(Collective::ALL.iter().map(|collective| {
+            let command =
+                <Flags as clap::Args>::augment_args(clap::Command::new(collective.name()));
+            let alias = Some(collective.tests_name()).filter(|&name| name != collective.name());
+            command
+                .aliases(alias)
+                .about(format!("Measure {collective}"))
+        }))
+    }
+
+    fn augment_subcommands_for_update(command: clap::Command) -> clap::Command {
+        Self::augment_subcommands(command)
+    }
+
+    fn has_subcommand(name: &str) -> bool {
+        Collective::ALL
+            .iter()
+            .any(|collective| collective.name() == name)
+    }
+}
+
+impl clap::FromArgMatches for Sweep {
+    fn from_arg_matches(matches: &clap::ArgMatches) -> Result<Self, clap::Error> {
+        let missing = || clap::Error::new(clap::error::ErrorKind::MissingSubcommand);
+        let (name, matches) = matches.subcommand().ok_or_else(missing)?;
+        Ok(Self(
+            name.parse().map_err(|_| missing())?,
+            Flags::from_arg_matches(matches)?,
+        ))
+    }
+
+    fn update_from_arg_matches(&mut self, matches: &clap::ArgMatches) -> Result<(), clap::Error> {
+        Self::from_arg_matches(matches).map(|parsed| *self = parsed)
+    }
+}
+
+/// The command line under an nccl-tests name.
+#[derive(Debug, Parser)]
+struct Alias {
+    #[command(flatten)]
+    flags: Flags,
 }
 
 fn dispatch(command: Command) -> anyhow::Result<Exit> {
     match command {
+        Command::Sweep(command) => sweep(command.0, None, command.1),
         Command::Doctor(args) => crate::cluster::doctor(args),
         Command::Env(args) => crate::cluster::env(args),
         Command::Explain(args) => crate::review::explain(args),
         Command::Compare(args) => crate::review::compare(args),
         Command::Report(args) => crate::review::report(args),
+        Command::Links(args) => links(args),
         Command::Completions { shell } => {
             let mut script = Vec::new();
-            let mut cli = <Cli as clap::CommandFactory>::command();
-            clap_complete::generate(shell, &mut cli, "nccl-bench", &mut script);
+            clap_complete::generate(shell, &mut Cli::command(), "nccl-bench", &mut script);
             std::io::stdout().write_all(&script)?;
             Ok(Exit::Fine)
         }
     }
 }
 
-/// Runs the program on the process's arguments.
+fn parse_and_run(mut args: Vec<OsString>) -> Result<anyhow::Result<Exit>, clap::Error> {
+    // The ranks that an nccl-tests name starts get that name as their first argument.
+    // The launcher also runs `doctor` on each host, whatever the file is called.
+    let is_doctor = args.get(1).is_some_and(|arg| arg == "doctor");
+    for skipped in (0..args.len().min(2)).rev().filter(|_| !is_doctor) {
+        let name = Path::new(&args[skipped])
+            .file_name()
+            .unwrap_or_default()
+            .to_string_lossy()
+            .into_owned();
+        if let Some(collective) = Collective::from_program(&name) {
+            let Alias { flags } = Alias::try_parse_from(args.split_off(skipped))?;
+            return Ok(sweep(collective, Some(name), flags));
+        }
+    }
+    Ok(dispatch(Cli::try_parse_from(args)?.command))
+}
+
+/// Runs the program on the process's arguments. Call it before starting any thread.
 pub fn main() -> ExitCode {
-    let exit = match Cli::try_parse() {
-        Ok(cli) => dispatch(cli.command).unwrap_or_else(|error| {
-            let _ = writeln!(std::io::stderr(), "nccl-bench: {error:#}");
-            error
-                .downcast_ref::<Failure>()
-                .map_or(Exit::Failed, |failure| failure.exit)
-        }),
-        Err(error) => {
-            let _ = error.print();
-            if error.use_stderr() {
+    let exit = match parse_and_run(std::env::args_os().collect()) {
+        Ok(outcome) => outcome.unwrap_or_else(|error| exit::report(&error)),
+        Err(usage) => {
+            let _ = usage.print();
+            if usage.use_stderr() {
                 Exit::Usage
             } else {
                 Exit::Fine

@@ -1,6 +1,10 @@
 //! Exit statuses, and the error that carries one.
 
 use std::fmt::Display;
+use std::io::{self, Write};
+
+use cudarc::driver::DriverError;
+use nccl::job::JobError;
 
 /// How the program ends. Scripts depend on the numbers.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -42,4 +46,53 @@ pub struct Failure {
     /// The status to exit with.
     pub exit: Exit,
     message: String,
+}
+
+/// The status with this number, or else [`Exit::Failed`].
+pub fn from_code(code: u8) -> Exit {
+    use Exit::*;
+    let known = [Fine, Cuda, Nccl, Deadline, TooFewGpus, Missed, Usage];
+    known
+        .into_iter()
+        .find(|&exit| exit as u8 == code)
+        .unwrap_or(Failed)
+}
+
+/// The status that `error` ends the program with: that of its outermost cause that has one.
+pub fn status(error: &anyhow::Error) -> Exit {
+    let of_job = |error: &JobError| match error {
+        JobError::Failed {
+            code: code @ 1.., ..
+        } => from_code(*code),
+        _ if error.is_timeout() => Exit::Deadline,
+        _ => Exit::Failed,
+    };
+    let of_cause = |cause: &(dyn std::error::Error + 'static)| {
+        if let Some(failure) = cause.downcast_ref::<Failure>() {
+            Some(failure.exit)
+        } else if let Some(error) = cause.downcast_ref::<nccl::Error>() {
+            Some(match error {
+                nccl::Error::Job(error) => of_job(error),
+                _ => from_code(error.exit_code()),
+            })
+        } else if cause.is::<DriverError>() {
+            Some(Exit::Cuda)
+        } else if cause.is::<nccl_sys::LoadError>() {
+            Some(Exit::Nccl)
+        } else {
+            cause.downcast_ref().map(of_job)
+        }
+    };
+    error.chain().find_map(of_cause).unwrap_or(Exit::Failed)
+}
+
+/// Writes `error` to standard error, unless it only means that the reader has gone, and returns
+/// its status.
+pub fn report(error: &anyhow::Error) -> Exit {
+    let closed = |cause: &io::Error| cause.kind() == io::ErrorKind::BrokenPipe;
+    if !error.downcast_ref().is_some_and(closed) {
+        // One write, so that the lines of several ranks do not mix.
+        let _ = io::stderr().write_all(format!("nccl-bench: {error:#}\n").as_bytes());
+    }
+    status(error)
 }
