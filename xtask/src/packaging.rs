@@ -155,11 +155,14 @@ impl Outside {
             trainer.join("tests/gather.rs"),
             include_str!("../dependant/gather.rs"),
         )?;
-        let report = output(self.cargo().current_dir(trainer).arg("test"))?;
+        let report = output(self.cargo().current_dir(&trainer).arg("test"))?;
         ensure!(
             report.contains("ok. 1 passed"),
             "its test did not run:\n{report}"
         );
+        // As candle has it. Linking would need the driver, so this one is only checked.
+        let linked = ["check", "--tests", "--features=cudarc/dynamic-linking"];
+        output(self.cargo().current_dir(&trainer).args(linked))?;
         Ok(())
     }
 }
