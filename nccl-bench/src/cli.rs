@@ -60,6 +60,8 @@ enum Command {
     Compare(crate::review::CompareArgs),
     /// Draw bandwidth and latency against size, as HTML or SVG
     Report(crate::review::ReportArgs),
+    /// Measure a model's gradient exchange in each wire format
+    Gradients(crate::gradients::GradientsArgs),
     /// Create all_gather_perf and nccl-tests' other names
     Links(LinksArgs),
     /// Print a shell completion script
@@ -126,6 +128,7 @@ fn dispatch(command: Command) -> anyhow::Result<Exit> {
         Command::Explain(args) => crate::review::explain(args),
         Command::Compare(args) => crate::review::compare(args),
         Command::Report(args) => crate::review::report(args),
+        Command::Gradients(args) => crate::gradients::gradients(args),
         Command::Links(args) => links(args),
         Command::Completions { shell } => {
             let mut script = Vec::new();
