@@ -245,11 +245,15 @@ impl Shared {
             if let Some(announced) = survey.announced() {
                 return announced;
             }
+            let ours = self.progress.activity().launch();
+            let lost = survey
+                .deaths(ours)
+                .or_else(|| survey.desertions(self.recorder.entered(), ours));
             if let Some(Error::PeerLost {
                 rank,
                 ranks,
                 report,
-            }) = survey.deaths(self.progress.activity().launch())
+            }) = lost
             {
                 return Error::PeerLost {
                     rank,

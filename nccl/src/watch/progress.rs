@@ -44,6 +44,17 @@ pub(crate) struct Launch {
     pub(crate) more: usize,
 }
 
+impl Launch {
+    /// How many collectives every rank must have entered for this to finish.
+    pub(crate) fn needs(self) -> u64 {
+        if self.signature.operation().is_collective() {
+            self.number
+        } else {
+            0
+        }
+    }
+}
+
 impl fmt::Display for Launch {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self.signature.operation().is_collective() {

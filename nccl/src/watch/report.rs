@@ -104,14 +104,11 @@ impl Survey {
         self.lost(self.select(Rank::is_dead), ours)
     }
 
-    /// The error for ranks that closed without entering the collective that this one waits in.
-    pub(crate) fn desertions(&self, ours: Launch) -> Option<Error> {
-        let needed = ours.signature.operation().is_collective();
+    /// The error for ranks that closed before they had entered `needed` collectives.
+    pub(crate) fn desertions(&self, needed: u64, ours: Option<Launch>) -> Option<Error> {
         self.lost(
-            self.select(|other| {
-                needed && other.status.closed && other.status.entered < ours.number
-            }),
-            Some(ours),
+            self.select(|other| other.status.closed && other.status.entered < needed),
+            ours,
         )
     }
 
@@ -142,14 +139,13 @@ impl Survey {
         }
     }
 
-    /// Whether `ours` waits only for ranks that have queued their part behind their own kernels.
-    pub(crate) fn is_behind_compute(&self, ours: Launch) -> bool {
-        let computing = self.select(|other| other.is_present() && other.status.computing);
-        !computing.is_empty()
-            && self
-                .missing(ours)
-                .iter()
-                .all(|rank| !ours.signature.operation().is_collective() && computing.contains(rank))
+    /// If `ours` waits only for ranks that have queued their part behind other work: the most
+    /// communicators that stand between one of them and a kernel.
+    pub(crate) fn behind_compute(&self, ours: Launch) -> Option<u8> {
+        let chain = |other: &Rank| other.status.computing.filter(|_| other.is_present());
+        let excused = |&rank: &usize| ours.needs() == 0 && chain(&self.ranks[rank]).is_some();
+        let longest = self.others().filter_map(|(_, other)| chain(other)).max();
+        longest.filter(|_| self.missing(ours).iter().all(excused))
     }
 
     pub(crate) fn deadline(&self, after: Duration, ours: Launch) -> Error {
@@ -196,7 +192,7 @@ impl Survey {
                     format!("{entered}, then went silent on {host}")
                 }
                 (_, Some(launch)) => format!("wait in {launch}"),
-                _ if status.computing => format!("{entered}, behind other GPU work"),
+                _ if status.computing.is_some() => format!("{entered}, behind other GPU work"),
                 _ => entered,
             }
         };
@@ -293,12 +289,12 @@ mod tests {
     fn only_a_live_rank_that_has_queued_its_part_is_waited_for() {
         let computing = |entered| Status {
             entered,
-            computing: true,
+            computing: Some(0),
             ..Status::default()
         };
-        assert!(survey(0, computing(42)).is_behind_compute(launch()));
-        assert!(!survey(0, computing(41)).is_behind_compute(launch()));
-        assert!(!survey(9, computing(42)).is_behind_compute(launch()));
+        assert!(survey(0, computing(42)).behind_compute(launch()).is_some());
+        assert!(survey(0, computing(41)).behind_compute(launch()).is_none());
+        assert!(survey(9, computing(42)).behind_compute(launch()).is_none());
         assert_eq!(
             survey(9, computing(42))
                 .deadline(Duration::ZERO, launch())
@@ -314,9 +310,9 @@ mod tests {
             closed: true,
             ..Status::default()
         };
-        assert!(survey(0, closed(42)).desertions(launch()).is_none());
+        assert!(survey(0, closed(42)).desertions(42, None).is_none());
         assert_eq!(
-            survey(0, closed(41)).desertions(launch()).unwrap().ranks(),
+            survey(0, closed(41)).desertions(42, None).unwrap().ranks(),
             [2]
         );
     }

@@ -13,8 +13,8 @@ pub(crate) struct Status {
     pub(crate) entered: u64,
     /// The launch that it waits in.
     pub(crate) waiting: Option<String>,
-    /// Its oldest launch is behind work that needs no other rank.
-    pub(crate) computing: bool,
+    /// Its oldest launch is behind a kernel, through a chain of this many other communicators.
+    pub(crate) computing: Option<u8>,
     /// All its launches finished, and it will make no more.
     pub(crate) closed: bool,
     pub(crate) failure: Option<Failure>,

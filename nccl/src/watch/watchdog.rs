@@ -3,8 +3,8 @@
 //! It is the only thread that ever revokes, aborts or destroys the handle.
 
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
-use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize};
-use std::sync::{LazyLock, OnceLock};
+use std::sync::atomic::{AtomicBool, AtomicU64};
+use std::sync::{LazyLock, Mutex, OnceLock};
 use std::thread::{park_timeout, sleep};
 use std::time::{Duration, Instant};
 
@@ -27,9 +27,12 @@ const REVOKED: Duration = Duration::from_secs(1);
 /// The longest that a peer's own kernels may hold the deadline back.
 const PATIENCE: Duration = Duration::from_secs(3600);
 
-/// For each GPU, how many communicators wait for peers that are not merely computing. While one
-/// does, work queued behind it is not computing either, or two could wait for each other for ever.
-static BLOCKED: [AtomicUsize; 64] = [const { AtomicUsize::new(0) }; 64];
+/// A launch may be queued behind another communicator's, which waits for a rank that is queued in
+/// its turn. A chain that ends in a kernel is short; in a deadlock it grows with every tick.
+const LONGEST_CHAIN: u8 = 8;
+
+/// For each communicator that waits: its address, its GPU and the length of its chain.
+static CHAINS: Mutex<Vec<(usize, usize, u8)>> = Mutex::new(Vec::new());
 
 /// Milliseconds since the first call.
 pub(crate) fn now() -> u64 {
@@ -66,11 +69,10 @@ pub(crate) fn watch(shared: &Shared) {
         unchanged: Duration::ZERO,
         waited: Duration::ZERO,
         mourned: Duration::ZERO,
-        blocked: false,
         status: Status::default(),
     };
     watchdog.supervise();
-    watchdog.set_blocked(false);
+    watchdog.link(None);
     let result = match shared.failure.get() {
         Some(failure) => watchdog.release(failure),
         None => watchdog.destroy(),
@@ -90,7 +92,6 @@ struct Watchdog<'a> {
     waited: Duration,
     /// How long a peer has been dead.
     mourned: Duration,
-    blocked: bool,
     status: Status,
 }
 
@@ -139,15 +140,16 @@ impl Watchdog<'_> {
     fn judge(&mut self, elapsed: Duration) -> Option<Error> {
         let shared = self.shared;
         let (waiting, survey) = (self.waiting(), shared.peers.as_ref().map(Survey::take));
-        let excused = waiting
+        let excuse = waiting
             .zip(survey.as_ref())
-            .is_some_and(|(ours, survey)| survey.is_behind_compute(ours));
-        if excused && self.unchanged < PATIENCE {
+            .and_then(|(ours, survey)| survey.behind_compute(ours));
+        if excuse.is_some() && self.unchanged < PATIENCE {
             self.waited = Duration::ZERO;
         }
-        self.set_blocked(waiting.is_some() && !excused && self.unchanged > Duration::ZERO);
-        let computing =
-            matches!(self.activity, Activity::Queued(_)) && self.blocked_here().load(Relaxed) == 0;
+        let chain = waiting.map(|_| excuse.map_or(LONGEST_CHAIN, |chain| chain.saturating_add(1)));
+        let chain = self.link(chain);
+        let computing = (matches!(self.activity, Activity::Queued(_)) && chain < LONGEST_CHAIN)
+            .then_some(chain);
         let (entered, text) = (
             shared.recorder.entered(),
             waiting.map(|launch| launch.to_string()),
@@ -168,7 +170,7 @@ impl Watchdog<'_> {
             };
             let deserted = waiting
                 .filter(|_| self.unchanged > Duration::ZERO)
-                .and_then(|ours| survey.desertions(ours));
+                .and_then(|ours| survey.desertions(ours.needs(), Some(ours)));
             let lost = survey
                 .announced()
                 .or(deaths.filter(|_| self.mourned >= LAST_WORDS))
@@ -200,16 +202,21 @@ impl Watchdog<'_> {
         ))
     }
 
-    fn blocked_here(&self) -> &AtomicUsize {
-        &BLOCKED[self.shared.context.ordinal() % BLOCKED.len()]
-    }
-
-    fn set_blocked(&mut self, blocked: bool) {
-        match (std::mem::replace(&mut self.blocked, blocked), blocked) {
-            (false, true) => self.blocked_here().fetch_add(1, Relaxed),
-            (true, false) => self.blocked_here().fetch_sub(1, Relaxed),
-            _ => 0,
-        };
+    /// Notes this communicator's chain, and returns the longest on its GPU.
+    fn link(&self, chain: Option<u8>) -> u8 {
+        let (id, gpu) = (
+            std::ptr::from_ref(self.shared).addr(),
+            self.shared.context.ordinal(),
+        );
+        let mut chains = lock(&CHAINS);
+        chains.retain(|entry| entry.0 != id);
+        chains.extend(chain.map(|chain| (id, gpu, chain)));
+        chains
+            .iter()
+            .filter(|entry| entry.1 == gpu)
+            .map(|entry| entry.2)
+            .max()
+            .unwrap_or(0)
     }
 
     fn publish(&mut self, status: Status) {

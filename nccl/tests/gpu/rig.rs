@@ -18,7 +18,11 @@ pub enum Rig {
 impl Rig {
     /// One process a rank.
     pub fn ranks(self, count: usize) -> Ranks {
-        let ranks = Ranks::new(count).deadline(Duration::from_secs(280));
+        let ranks = Ranks::new(count).deadline(Duration::from_secs(if self == Self::Gpu {
+            280
+        } else {
+            120
+        }));
         match self {
             Self::StandIn => ranks,
             Self::Gpu => ranks.real_gpu().share_gpu(),
@@ -121,8 +125,8 @@ pub fn assert_says<T>(result: nccl::Result<T>, expected: &str) {
 }
 
 pub fn signal_self(signal: i32) {
-    // SAFETY: it takes two numbers.
-    unsafe { libc::kill(std::process::id() as i32, signal) };
+    // SAFETY: it takes a number.
+    unsafe { libc::raise(signal) };
 }
 
 const SPIN: &std::ffi::CStr = c"
