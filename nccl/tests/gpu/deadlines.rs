@@ -137,10 +137,14 @@ fn two_communicators_used_in_opposite_orders_do_not_wait_for_ever() {
         for comm in &comms {
             comm.all_reduce_in_place(&stream, &mut data, Sum).unwrap();
         }
-        assert!(matches!(
-            comms[0].synchronize(&stream),
-            Err(Error::Deadline { .. })
-        ));
+        // Releasing one lets the other finish.
+        let results = comms.each_ref().map(|comm| comm.synchronize(&stream));
+        assert!(
+            results
+                .iter()
+                .any(|result| matches!(result, Err(Error::Deadline { .. }))),
+            "{results:?}"
+        );
     });
 }
 
