@@ -17,8 +17,11 @@ use super::process::{Capture, Invocation, Process};
 const MARKER: &str = "nccl-bench-output-begins";
 
 /// Passed on beside `NCCL_*`: where the library is, and the choice of interfaces.
-const PASSED_ON: [&str; 3] = [
+const PASSED_ON: [&str; 6] = [
     "LD_LIBRARY_PATH",
+    "GLOO_SOCKET_IFNAME",
+    "TP_SOCKET_IFNAME",
+    "OMPI_MCA_oob_tcp_if_include",
     "UCX_NET_DEVICES",
     "OMPI_MCA_btl_tcp_if_include",
 ];

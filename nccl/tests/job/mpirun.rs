@@ -100,6 +100,29 @@ fn the_program_can_be_using_mpi_itself() {
     );
 }
 
+#[test]
+#[ignore = "needs root and mpirun"]
+fn ranks_cut_off_from_mpirun_fall_back_on_master_addr() {
+    let hosts = Hosts::new(2);
+    let mut mpirun = hosts.mpirun("alpha:1,beta:1");
+    let as_in_a_container = r#"unset $(env | grep -o '^PMIX_SERVER_[A-Z0-9]*'); exec "$@""#;
+    mpirun.args([
+        "-np",
+        "2",
+        "sh",
+        "-c",
+        as_in_a_container,
+        "sh",
+        "env",
+        "ACT=gather",
+        "MASTER_ADDR=alpha",
+    ]);
+    assert_eq!(
+        succeed(mpirun.arg(std::env::current_exe().unwrap()).args(ARGS)),
+        ONE_EACH
+    );
+}
+
 /// Runs one rank on each host, with plain variables and the given `MASTER_ADDR`.
 fn plain(hosts: &Hosts, ranks: &[(usize, &str)], world_size: usize) -> Vec<String> {
     let start = |(host, (rank, master)): (usize, &(usize, &str))| {

@@ -51,6 +51,10 @@ impl Venue {
             {
                 launchers_own("localhost")
             }
+            // It may name this host by a name that does not resolve in a container.
+            (Launcher::Torchrun, ..) if place.is_on_one_host() => {
+                Venue::at_master(place, "localhost", env)
+            }
             (_, Some(host), _) => Venue::at_master(place, &host, env),
             (Launcher::Slurm, None, Some(nodes)) => launchers_own(&first_node(&nodes)),
             (_, None, _) if place.is_on_one_host() => Venue::at_master(place, "localhost", env),
@@ -204,6 +208,7 @@ mod tests {
                 .loopback
         };
         assert!(loopback("MASTER_ADDR=localhost LOCAL_WORLD_SIZE=2").is_some());
+        assert!(loopback("MASTER_ADDR=a LOCAL_WORLD_SIZE=2 TORCHELASTIC_RUN_ID=1").is_some());
         assert!(loopback("MASTER_ADDR=localhost").is_none());
         assert!(loopback("MASTER_ADDR=spark LOCAL_WORLD_SIZE=2").is_none());
     }

@@ -112,10 +112,11 @@ impl Session {
     fn start(job: &str, own: Option<String>, env: Env<'_>) -> Result<Session, JobError> {
         let name = CString::new(format!("nccl-rs.{job}")).unwrap_or_default();
         let prefix = env.first(&["OPAL_PREFIX", "MPI_HOME"]).map(PathBuf::from);
+        let has_master = env.get("MASTER_ADDR").is_some();
         let (found, address) = mpsc::channel();
         let (end, ended) = mpsc::channel();
         let run = move || {
-            let names = match connect(prefix) {
+            let names = match connect(prefix, has_master) {
                 Ok(names) => names,
                 Err(error) => return drop(found.send(Err(error))),
             };
@@ -193,10 +194,12 @@ impl Drop for Session {
 }
 
 /// An Open MPI with PMIx built in has no libpmix, but it has libmpi.
-fn connect(prefix: Option<PathBuf>) -> Result<Box<dyn Names>, String> {
-    let first = match load("libpmix.so.2", &prefix).and_then(pmix::Pmix::connect) {
-        Ok(pmix) => return Ok(Box::new(pmix)),
-        Err(error) => error,
+fn connect(prefix: Option<PathBuf>, has_master: bool) -> Result<Box<dyn Names>, String> {
+    let first = match load("libpmix.so.2", &prefix).map(pmix::Pmix::connect) {
+        Ok(Ok(pmix)) => return Ok(Box::new(pmix)),
+        // mpirun may be out of reach, as from a container, and then MPI_Init ends the process.
+        Ok(Err(error)) if has_master => return Err(error),
+        Ok(Err(error)) | Err(error) => error,
     };
     match load("libmpi.so.40", &prefix).and_then(libmpi::Mpi::connect) {
         Ok(mpi) => Ok(Box::new(mpi)),
