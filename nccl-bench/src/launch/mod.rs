@@ -105,8 +105,10 @@ pub struct Launch {
 }
 
 impl Launch {
-    /// Reaches the hosts and puts this program on them. With neither `--np` nor `--hosts` the job has
-    /// one rank. `--share-gpu` is the ranks' business: give it to them with [`Launch::args`].
+    /// Reaches the hosts, puts this program on them and a ring of them in cable order. With neither
+    /// `--np` nor `--hosts` the job has one rank.
+    ///
+    /// `--share-gpu` is the ranks' business: give it to them with [`Launch::args`].
     pub fn new(args: &LaunchArgs) -> anyhow::Result<Self> {
         if let Ok(Some(place)) = Placement::from_env()
             && place.world_size > 1
@@ -126,7 +128,7 @@ impl Launch {
             hosts => Remote::connect_all(hosts)?,
         };
         let invocation = Invocation::default();
-        Ok(Launch {
+        crate::cluster::in_cable_order(Launch {
             remotes,
             invocation,
         })

@@ -14,7 +14,7 @@ use anyhow::{Context, ensure};
 use rustix::process::{getpid, getppid, set_parent_process_death_signal};
 
 use super::signals::Signal;
-use crate::exit::Exit;
+use crate::exit::{self, Exit};
 
 /// How often children are looked at.
 pub(super) const TICK: Duration = Duration::from_millis(5);
@@ -91,7 +91,7 @@ pub(super) enum Ending {
 impl Ending {
     pub fn exit(self) -> Exit {
         match self {
-            Ending::Exited(code) => exit_of(code),
+            Ending::Exited(code) => u8::try_from(code).map_or(Exit::Failed, exit::from_code),
             _ => Exit::Failed,
         }
     }
@@ -105,13 +105,6 @@ impl fmt::Display for Ending {
             Ending::Disconnected => f.write_str("lost its ssh connection"),
         }
     }
-}
-
-pub(super) fn exit_of(code: i32) -> Exit {
-    use Exit::*;
-    let known = [Fine, Cuda, Nccl, Deadline, TooFewGpus, Missed, Usage];
-    let exit = known.into_iter().find(|exit| *exit as i32 == code);
-    exit.unwrap_or(Failed)
 }
 
 /// A running child. Dropping it ends it.

@@ -6,11 +6,11 @@ use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
 use anyhow::Context;
-use nccl::job::{Job, JobError, Placement};
+use nccl::job::{Job, Placement};
 
 use super::signals::{Signals, exit_now};
-use super::{LaunchArgs, process, say, was_launched};
-use crate::exit::Exit;
+use super::{LaunchArgs, say, was_launched};
+use crate::exit::{self, Exit};
 
 /// How long the main thread has to notice a peer's fault and report it with more detail.
 const PATIENCE: Duration = Duration::from_secs(2);
@@ -77,10 +77,7 @@ pub fn watch(job: &Job) -> anyhow::Result<Watch> {
             if let Some(fault) = job.fault()
                 && fault_seen.get_or_insert_with(Instant::now).elapsed() >= PATIENCE
             {
-                let exit = match fault {
-                    JobError::Failed { code, .. } if code != 0 => process::exit_of(code.into()),
-                    _ => Exit::Failed,
-                };
+                let exit = exit::status(&fault.clone().into());
                 job.fail(exit as u8, &fault.to_string());
                 say(format!("rank {}: {fault}", job.rank()));
                 exit_now(exit as i32);
