@@ -21,28 +21,57 @@ FP8_TOLERANCE = 0.01
 
 def output(command: list[str], variables: dict[str, str]) -> str:
     result = subprocess.run(
-        command, env=os.environ | variables, stdout=subprocess.PIPE, text=True, timeout=600, check=False
+        command,
+        env=os.environ | variables,
+        stdout=subprocess.PIPE,
+        text=True,
+        timeout=600,
+        check=False,
     )
     if result.returncode != 0:
-        sys.exit(f"{result.stdout}\n{' '.join(command)} ended with status {result.returncode}")
+        sys.exit(
+            f"{result.stdout}\n{' '.join(command)} ended with status {result.returncode}"
+        )
     return result.stdout
 
 
 def with_variables(command: list[str], ranks: int) -> str:
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
-        job = {"WORLD_SIZE": str(ranks), "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(probe.getsockname()[1])}
+        job = {
+            "WORLD_SIZE": str(ranks),
+            "MASTER_ADDR": "127.0.0.1",
+            "MASTER_PORT": str(probe.getsockname()[1]),
+        }
     with ThreadPoolExecutor(ranks) as pool:
-        return "".join(pool.map(lambda rank: output(command, job | {"RANK": str(rank)}), range(ranks)))
+        return "".join(
+            pool.map(
+                lambda rank: output(command, job | {"RANK": str(rank)}), range(ranks)
+            )
+        )
 
 
 def with_mpirun(command: list[str], ranks: int) -> str:
-    mpirun = ["mpirun", "--allow-run-as-root", "--oversubscribe", "--bind-to", "none", "-np", str(ranks)]
+    mpirun = [
+        "mpirun",
+        "--allow-run-as-root",
+        "--oversubscribe",
+        "--bind-to",
+        "none",
+        "-np",
+        str(ranks),
+    ]
     return output([*mpirun, *command], {})
 
 
 def with_torchrun(command: list[str], ranks: int) -> str:
-    torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
+    torchrun = [
+        sys.executable,
+        "-m",
+        "torch.distributed.run",
+        "--standalone",
+        "--local-addr=127.0.0.1",
+    ]
     return output([*torchrun, "--no-python", f"--nproc-per-node={ranks}", *command], {})
 
 
@@ -52,14 +81,20 @@ def losses(title: str, log: str) -> list[float]:
     return [float(loss) for loss in re.findall(r"loss (\S+)", log)]
 
 
-def within(title: str, found: list[float], expected: list[float], tolerance: float) -> bool:
+def within(
+    title: str, found: list[float], expected: list[float], tolerance: float
+) -> bool:
     gap = max(abs(a / b - 1) for a, b in zip(found, expected, strict=True))
-    print(f"{title}: {gap:.4%}, {'within' if gap <= tolerance else 'BEYOND'} {tolerance:.1%}")
+    print(
+        f"{title}: {gap:.4%}, {'within' if gap <= tolerance else 'BEYOND'} {tolerance:.1%}"
+    )
     return gap <= tolerance
 
 
 def main() -> int:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawTextHelpFormatter
+    )
     parser.add_argument("nccl_gpt")
     parser.add_argument("text")
     parser.add_argument("--steps", type=int, default=300)
@@ -71,15 +106,30 @@ def main() -> int:
     two = losses("two ranks, plain variables", with_variables(tiny, 2))
     fp8 = losses("two ranks, FP8", with_variables([*tiny, "--wire", "fp8"], 2))
     three = losses("three ranks, mpirun", with_mpirun(tiny, 3))
-    large = [*trainer, "--size=gpt2", "--wire=fp8", "--steps=5", "--log-every=1", "--context=256"]
-    gpt2 = losses("GPT-2 124M, two ranks, torchrun", with_torchrun([*large, "--batch=4", "--accumulate=2"], 2))
+    large = [
+        *trainer,
+        "--size=gpt2",
+        "--wire=fp8",
+        "--steps=5",
+        "--log-every=1",
+        "--context=256",
+    ]
+    gpt2 = losses(
+        "GPT-2 124M, two ranks, torchrun",
+        with_torchrun([*large, "--batch=4", "--accumulate=2"], 2),
+    )
 
     learned = one[-1] < 0.7 * one[0] and gpt2[-1] < gpt2[0]
     print(f"the losses {'fell' if learned else 'DID NOT FALL'}")
     checks = [
         within("two ranks against one, largest gap", two, one, EXACT_TOLERANCE),
         within("three ranks against one, largest gap", three, one, EXACT_TOLERANCE),
-        within("FP8 against exact, last and held-out loss", fp8[-2:], two[-2:], FP8_TOLERANCE),
+        within(
+            "FP8 against exact, last and held-out loss",
+            fp8[-2:],
+            two[-2:],
+            FP8_TOLERANCE,
+        ),
     ]
     return int(not (learned and all(checks)))
 

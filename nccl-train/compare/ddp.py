@@ -30,23 +30,29 @@ def gpt2_shapes() -> list[tuple[int, ...]]:
     return [(50257, width), (1024, width), *(attention + mlp) * 12, *norm]
 
 
-class Layer(torch.autograd.Function):
+class Layer(torch.autograd.Function):  # type: ignore[misc, unused-ignore]
     """Passes a scalar through, and gives its weight a fixed gradient."""
 
     @staticmethod
-    def forward(ctx: Any, x: torch.Tensor, weight: torch.Tensor, gradient: torch.Tensor) -> torch.Tensor:
+    def forward(
+        ctx: Any, x: torch.Tensor, weight: torch.Tensor, gradient: torch.Tensor
+    ) -> torch.Tensor:
         ctx.gradient = gradient
         return x.view_as(x)
 
     @staticmethod
-    def backward(ctx: Any, *incoming: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor, None]:
+    def backward(
+        ctx: Any, *incoming: torch.Tensor
+    ) -> tuple[torch.Tensor, torch.Tensor, None]:
         return incoming[0], ctx.gradient, None
 
 
-class Model(torch.nn.Module):
+class Model(torch.nn.Module):  # type: ignore[misc, unused-ignore]
     def __init__(self, value: float) -> None:
         super().__init__()
-        self.weights = torch.nn.ParameterList(torch.zeros(shape, device="cuda") for shape in gpt2_shapes())
+        self.weights = torch.nn.ParameterList(
+            torch.zeros(shape, device="cuda") for shape in gpt2_shapes()
+        )
         self.gradients = [torch.full_like(weight, value) for weight in self.weights]
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
@@ -75,12 +81,18 @@ def backward_ms(model: torch.nn.Module, warmup: int, steps: int) -> float:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--steps", type=int, default=10)
-    parser.add_argument("--share-gpu", action="store_true", help="all ranks on GPU 0, talking over sockets")
+    parser.add_argument(
+        "--share-gpu",
+        action="store_true",
+        help="all ranks on GPU 0, talking over sockets",
+    )
     args = parser.parse_args()
     if args.share_gpu:
         os.environ["NCCL_HOSTID"] = f"ddp-rank-{os.environ['RANK']}"
         os.environ["NCCL_SOCKET_IFNAME"] = "lo"
-    device = torch.device("cuda", 0 if args.share_gpu else int(os.environ["LOCAL_RANK"]))
+    device = torch.device(
+        "cuda", 0 if args.share_gpu else int(os.environ["LOCAL_RANK"])
+    )
     torch.cuda.set_device(device)
     dist.init_process_group("nccl", device_id=device)
     rank, ranks = dist.get_rank(), dist.get_world_size()
@@ -95,10 +107,21 @@ def main() -> None:
             ddp.register_comm_hook(None, bf16_compress_hook)
         times[name] = backward_ms(ddp, warmup, args.steps)
         for weight in model.weights:
-            torch.testing.assert_close(weight.grad, torch.full_like(weight, (ranks + 1) / 2), rtol=0.02, atol=0)
+            torch.testing.assert_close(
+                weight.grad, torch.full_like(weight, (ranks + 1) / 2), rtol=0.02, atol=0
+            )
     if rank == 0:
         values = sum(weight.numel() for weight in model.weights)
-        print(json.dumps({"torch": torch.__version__, "nccl": torch.cuda.nccl.version(), "values": values, "ms": times}))
+        print(
+            json.dumps(
+                {
+                    "torch": torch.__version__,
+                    "nccl": torch.cuda.nccl.version(),
+                    "values": values,
+                    "ms": times,
+                }
+            )
+        )
     dist.destroy_process_group()
 
 

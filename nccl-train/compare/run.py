@@ -19,44 +19,81 @@ KERNEL_TARGET = 0.7
 
 def document(command: list[str]) -> Any:
     """The JSON that a command prints, after anything that NCCL does."""
-    result = subprocess.run(command, stdout=subprocess.PIPE, text=True, timeout=600, check=False)
+    result = subprocess.run(
+        command, stdout=subprocess.PIPE, text=True, timeout=600, check=False
+    )
     start = ("\n" + result.stdout).find("\n{")
     if result.returncode != 0 or start < 0:
-        sys.exit(f"{result.stdout}\n{' '.join(command)} ended with status {result.returncode}")
+        sys.exit(
+            f"{result.stdout}\n{' '.join(command)} ended with status {result.returncode}"
+        )
     return json.JSONDecoder().raw_decode(result.stdout[start:])[0]
 
 
 def main() -> int:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawTextHelpFormatter
+    )
     parser.add_argument("nccl_bench")
     parser.add_argument("--steps", type=int, default=10)
     args = parser.parse_args()
     common = ["--share-gpu", "--steps", str(args.steps)]
-    torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
-    ddp = document([*torchrun, "--nproc-per-node=2", str(Path(__file__).with_name("ddp.py")), *common])
-    ours = document([args.nccl_bench, "gradients", "--np", "2", "--kernels", "--json", *common])["gradients"]
+    torchrun = [
+        sys.executable,
+        "-m",
+        "torch.distributed.run",
+        "--standalone",
+        "--local-addr=127.0.0.1",
+    ]
+    ddp = document(
+        [
+            *torchrun,
+            "--nproc-per-node=2",
+            str(Path(__file__).with_name("ddp.py")),
+            *common,
+        ]
+    )
+    ours = document(
+        [args.nccl_bench, "gradients", "--np", "2", "--kernels", "--json", *common]
+    )["gradients"]
 
     their_nccl = ".".join(map(str, ddp["nccl"]))
-    print(f"{ours['gpu']}, NCCL {ours['nccl']}, PyTorch {ddp['torch']}, median of {args.steps} steps\n")
+    print(
+        f"{ours['gpu']}, NCCL {ours['nccl']}, PyTorch {ddp['torch']}, median of {args.steps} steps\n"
+    )
     default = ddp["ms"]["default"]
     print(f"{'exchange':<20}{'step ms':>9}{'against DDP':>13}  target")
     for name in ("default", "bf16_hook"):
-        print(f"{'DDP ' + name:<20}{ddp['ms'][name]:>9.1f}{default / ddp['ms'][name]:>12.2f}x")
+        print(
+            f"{'DDP ' + name:<20}{ddp['ms'][name]:>9.1f}{default / ddp['ms'][name]:>12.2f}x"
+        )
     missed = False
     for row in ours["formats"]:
         ratio, target = default / row["step_ms"], TARGETS[row["wire"]]
         missed |= ratio < target
         verdict = "met" if ratio >= target else "MISSED"
-        print(f"{'nccl-train ' + row['wire']:<20}{row['step_ms']:>9.1f}{ratio:>12.2f}x  {target}x {verdict}")
-    print(f"(the backward pass that feeds DDP takes {ddp['ms']['backward_alone']:.1f} ms by itself)\n")
+        print(
+            f"{'nccl-train ' + row['wire']:<20}{row['step_ms']:>9.1f}{ratio:>12.2f}x  {target}x {verdict}"
+        )
+    print(
+        f"(the backward pass that feeds DDP takes {ddp['ms']['backward_alone']:.1f} ms by itself)\n"
+    )
 
     print(f"{'kernel':<20}{'GB/s':>9}{'of copy':>13}")
     for kernel in ours["kernels"]:
         slow = kernel["of_copy"] < KERNEL_TARGET
         missed |= slow
-        print(f"{kernel['name']:<20}{kernel['gb_per_s']:>9.0f}{kernel['of_copy']:>13.0%}{'  MISSED' * slow}")
-    if ours["stand_in"] or ours["values"] != ddp["values"] or ours["nccl"] != their_nccl:
-        sys.exit(f"not like for like: PyTorch ran NCCL {their_nccl} on {ddp['values']} values")
+        print(
+            f"{kernel['name']:<20}{kernel['gb_per_s']:>9.0f}{kernel['of_copy']:>13.0%}{'  MISSED' * slow}"
+        )
+    if (
+        ours["stand_in"]
+        or ours["values"] != ddp["values"]
+        or ours["nccl"] != their_nccl
+    ):
+        sys.exit(
+            f"not like for like: PyTorch ran NCCL {their_nccl} on {ddp['values']} values"
+        )
     return int(missed)
 
 
