@@ -194,8 +194,7 @@ fn read(path: &str) -> Result<()> {
 }
 
 fn measure(name: &str, piece: Piece, bytes: usize) -> Result<()> {
-    let file = tempfile::NamedTempFile::new_in(env!("CARGO_TARGET_TMPDIR"))
-        .or_else(|_| tempfile::NamedTempFile::new())?;
+    let file = tempfile::NamedTempFile::new()?;
     let mut out = BufWriter::with_capacity(1 << 20, file.as_file());
     let (mut written, mut text) = (0, Vec::new());
     for n in 0.. {

@@ -139,7 +139,13 @@ pub(super) fn is_digits(text: &str) -> bool {
 
 /// What follows the first `key` in `text`, without leading spaces.
 pub(super) fn after<'a>(text: &'a str, key: &str) -> Option<&'a str> {
-    let at = memchr::memmem::find(text.as_bytes(), key.as_bytes())?;
+    // For text this short, building a searcher takes longer than the search.
+    let (bytes, key) = (text.as_bytes(), key.as_bytes());
+    let last = key.len().checked_sub(1)?;
+    let ends = memchr::memchr_iter(key[last], bytes);
+    let at = ends
+        .filter_map(|end| end.checked_sub(last))
+        .find(|&at| bytes[at] == key[0] && bytes[at..].starts_with(key))?;
     Some(text[at + key.len()..].trim_ascii_start())
 }
 

@@ -10,8 +10,8 @@ use super::facts::Facts;
 use super::infer::{Stated, infer};
 use super::table::{MAX_ROWS, Table, essential};
 use crate::results::{
-    Collective, Judge, Library, Outcome, Profile, Report, Run, Threshold, Transport, format_size,
-    ranks_alone,
+    Collective, Judge, Library, Outcome, Profile, Report, Run, Threshold, Transport, TransportKind,
+    format_size, ranks_alone,
 };
 use crate::{Finding, FindingId, Severity, Topology, sort_findings};
 
@@ -102,7 +102,10 @@ impl Collector {
         let number = table.is_some().then_some(self.runs_read + 1);
         if let Some(mut table) = table {
             let run = &mut table.run;
-            run.transport = diagnosis.transport.clone();
+            if diagnosis.transport.is_empty() {
+                findings.extend(stated_tcp(run));
+            }
+            run.transport.merge(diagnosis.transport.clone());
             run.library = run.library.take().or(version.as_ref().map(Library::new));
             if let Some(library) = run.library.as_mut().filter(|_| facts.switchless) {
                 library.flavour = Some("switchless".to_owned());
@@ -260,6 +263,14 @@ fn add_lines(lines: &mut Vec<String>, more: Vec<String>) {
             lines.push(line);
         }
     }
+}
+
+/// nccl-bench's text names the transport, and comes with no log.
+fn stated_tcp(run: &Run) -> Option<Finding> {
+    let evidence = "nccl-bench saw the data go over TCP.";
+    let fix = "# Find why RDMA was not used:\nnccl-bench doctor";
+    (run.transport.kind == TransportKind::Tcp && run.rehearsal.is_none())
+        .then(|| Finding::new(FindingId::TcpFallback, Severity::Error, "", evidence, fix))
 }
 
 fn alone(table: &Table) -> Option<Finding> {

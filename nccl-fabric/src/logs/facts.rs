@@ -73,6 +73,12 @@ impl Facts {
             .any(|(kind, &count)| kind.is_fatal() && count > 0)
     }
 
+    /// Whether there is room for a warning of this kind.
+    pub fn wants_warning(&self, message: &[u8]) -> bool {
+        let kind = fault::classify(message).unwrap_or(Kind::Unknown);
+        self.counts.get(&kind) < Some(&MAX_FAULTS_OF_A_KIND)
+    }
+
     /// Reads one message, and returns whether it is recognisably NCCL's.
     pub fn read(&mut self, host: &str, level: Level, text: &str) -> bool {
         let text = cut(text, 2048).trim_end();
@@ -93,7 +99,7 @@ impl Facts {
         if informative && level != Level::Warn && self.read_fact(host, level, text) {
             return true;
         }
-        let kind = fault::classify(text);
+        let kind = fault::classify(text.as_bytes());
         let retrying = text.contains("retrying");
         match (kind, level) {
             (Some(Kind::Harmless), _) => return level != Level::Bare || informative,
@@ -179,7 +185,7 @@ pub(super) fn starts_job(text: &str) -> bool {
     ]
     .iter()
     .any(|start| text.starts_with(start))
-        && fault::classify(text).is_none()
+        && fault::classify(text.as_bytes()).is_none()
         && (!text.starts_with("NET/") || text.contains(" : Using") || text.contains("No device"))
 }
 

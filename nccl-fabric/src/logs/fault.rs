@@ -181,7 +181,7 @@ const PHRASES: &[(Kind, &[&str])] = &[
 ];
 
 /// The kind of failure that `message` reports, if it is a known one.
-pub(super) fn classify(message: &str) -> Option<Kind> {
+pub(super) fn classify(message: &[u8]) -> Option<Kind> {
     static MATCHER: LazyLock<(AhoCorasick, Vec<Kind>)> = LazyLock::new(|| {
         let each = PHRASES
             .iter()
@@ -197,7 +197,9 @@ pub(super) fn classify(message: &str) -> Option<Kind> {
         .find_iter(message)
         .map(|found| kinds[found.pattern().as_usize()]);
     found
-        .filter(|&kind| kind != Kind::InvalidValue || message.contains("NCCL_"))
+        .filter(|&kind| {
+            kind != Kind::InvalidValue || memchr::memmem::find(message, b"NCCL_").is_some()
+        })
         .min()
 }
 

@@ -65,6 +65,7 @@ pub(super) fn read(text: &[u8]) -> Result<Option<(Document, usize)>, ReadError> 
         schema: Option<Value>,
         nccl_version: Option<IgnoredAny>,
         results: Option<IgnoredAny>,
+        runs: Option<IgnoredAny>,
     }
     let malformed = |error: serde_json::Error| match text.len() >= MAX_BYTES && error.is_eof() {
         true => ReadError::TooLarge("a JSON result may hold at most 32 MiB"),
@@ -76,7 +77,10 @@ pub(super) fn read(text: &[u8]) -> Result<Option<(Document, usize)>, ReadError> 
     };
     let length = stream.byte_offset();
     let json = String::from_utf8_lossy(&text[..length]);
-    let document = if keys.schema.is_some_and(|schema| schema.is_number()) {
+    let document = if keys
+        .schema
+        .is_some_and(|schema| schema.is_number() || keys.runs.is_some())
+    {
         Document::Report(Box::new(Report::from_json(&json)?))
     } else if keys.nccl_version.is_some() && keys.results.is_some() {
         serde_json::from_str::<TestsFile>(&json)
@@ -220,12 +224,13 @@ impl TestsFile {
                 .is_some_and(|half| half.cpu_time.is_some());
             let measurement = |half: Option<Half>, spread| {
                 let half = half?;
-                let time = half.time.or(half.cpu_time)?;
+                let [time, algbw, busbw] = [half.time.or(half.cpu_time), half.alg_bw, half.bus_bw]
+                    .map(|figure| figure.unwrap_or(f64::NAN));
                 Some(Measurement {
                     wrong: half.nwrong.map(|count| count as u64),
                     iterations: row.actual_iterations,
                     spread,
-                    ..Measurement::new(time, half.alg_bw?, half.bus_bw?)
+                    ..Measurement::new(time, algbw, busbw)
                 })
             };
             run.rows.push(Row {

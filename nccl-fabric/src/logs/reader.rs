@@ -300,6 +300,19 @@ impl Sink for Reader {
         self.announced || self.tables.is_mid_row()
     }
 
+    fn is_table_full(&self) -> bool {
+        self.tables.is_full()
+    }
+
+    fn rows(&mut self, largest: &[u8], count: usize) {
+        self.tables.count_dropped(count as u64 - 1);
+        self.line(largest);
+    }
+
+    fn wants_warning(&self, message: &[u8]) -> bool {
+        self.facts.wants_warning(message)
+    }
+
     fn epoch(&self) -> u64 {
         self.epoch
     }

@@ -20,9 +20,19 @@ const AFTER: usize = 3 << 10;
 /// How often a host's message is read, counting those that differ only in digits as one.
 const REPEATS: u32 = 512;
 
-const TYPES: [&str; 7] = ["float", "half", "double", "int8", "int32", "int64", "f8e4"];
-const OTHERS: [&str; 14] = [
-    "f8e5",
+/// The length of a checked row in today's layout, with its newline.
+const ROW: usize = 119;
+
+const TYPES: [&str; 7] = [
+    " float",
+    " half",
+    " double",
+    " int",
+    " uint",
+    " bfloat16",
+    " f8e",
+];
+const OTHERS: [&str; 13] = [
     "Rank ",
     "nThread",
     "nccl-tests v",
@@ -48,6 +58,12 @@ pub(super) trait Sink {
     fn line(&mut self, line: &[u8]);
     /// Whether the next line matters whatever it holds.
     fn wants_next(&self) -> bool;
+    /// Whether only a wrong or a larger row can still change the current table.
+    fn is_table_full(&self) -> bool;
+    /// Reads `count` rows, none of them wrong, of which `largest` is the largest.
+    fn rows(&mut self, largest: &[u8], count: usize);
+    /// Whether this warning can add anything to those read so far.
+    fn wants_warning(&self, message: &[u8]) -> bool;
     /// Changes whenever a message already seen would mean something new.
     fn epoch(&self) -> u64;
 }
@@ -89,9 +105,9 @@ fn scan(text: &[u8], mut at: usize, limit: usize, seen: &mut Seen, sink: &mut im
                 at = found.end();
                 let (before, after) = (&text[..found.start()], &text[at..]);
                 let matters = match found.pattern().as_usize() {
-                    0 => message_matters(before, after, sink.epoch(), seen),
-                    kind if kind <= TYPES.len() + 1 => is_column(before),
-                    kind if kind == TYPES.len() + 2 => is_device_line(after),
+                    0 => message_matters(before, after, seen, sink),
+                    kind if kind <= TYPES.len() => is_column(before),
+                    kind if kind == TYPES.len() + 1 => is_device_line(after),
                     _ => true,
                 };
                 if !matters {
@@ -106,6 +122,14 @@ fn scan(text: &[u8], mut at: usize, limit: usize, seen: &mut Seen, sink: &mut im
         let start = memrchr2(b'\n', b'\r', &text[floor..hit]).map_or(floor, |i| floor + i + 1);
         let ceiling = text.len().min(hit + AFTER);
         let end = memchr2(b'\n', b'\r', &text[hit..ceiling]).map(|i| hit + i);
+        if end == Some(start + ROW - 1) && sink.is_table_full() {
+            let (count, largest) = right_rows(&text[start..]);
+            if count > 0 {
+                sink.rows(largest, count);
+                at = start + count * ROW;
+                continue;
+            }
+        }
         if end != Some(start) {
             sink.line(&text[start..end.unwrap_or(ceiling)]);
         }
@@ -119,18 +143,27 @@ fn scan(text: &[u8], mut at: usize, limit: usize, seen: &mut Seen, sink: &mut im
     at
 }
 
+/// How many rows with nothing wrong `text` starts with, and the largest of them.
+fn right_rows(text: &[u8]) -> (usize, &[u8]) {
+    let (rows, _) = text.as_chunks::<ROW>();
+    let is_right = |row: &&[u8; ROW]| {
+        row[26..52] == text[26..52] && &row[77..85] == b"       0" && &row[110..] == b"       0\n"
+    };
+    let (mut count, mut largest) = (0, text);
+    for row in rows.iter().take_while(is_right) {
+        // Sizes are aligned to the right, so they sort as text.
+        if count == 0 || row[..12] > largest[..12] {
+            largest = &row[..ROW - 1];
+        }
+        count += 1;
+    }
+    (count, largest)
+}
+
 /// Whether a type's name follows a number, as it does in a row.
 fn is_column(before: &[u8]) -> bool {
-    let before = before
-        .strip_suffix(b"u")
-        .or(before.strip_suffix(b"b"))
-        .unwrap_or(before);
-    let gap = |byte: &&u8| matches!(byte, b' ' | b'\t' | b'|' | 0xc2 | 0xa0);
-    let spaces = before.iter().rev().take(32).take_while(gap).count();
-    spaces > 0
-        && before[..before.len() - spaces]
-            .last()
-            .is_some_and(u8::is_ascii_digit)
+    let last = before.iter().rev().take(32).find(|&&byte| byte != b' ');
+    last.is_some_and(u8::is_ascii_digit)
 }
 
 fn is_device_line(after: &[u8]) -> bool {
@@ -143,18 +176,30 @@ fn is_device_line(after: &[u8]) -> bool {
 }
 
 /// Whether the line around an `NCCL` is worth reading.
-fn message_matters(before: &[u8], after: &[u8], epoch: u64, seen: &mut Seen) -> bool {
-    if let Some(message) = after.strip_prefix(b" INFO ") {
-        // A colour code hides the start of the message.
-        if !is_informative(message) && message.first() != Some(&0x1b) {
-            return false;
-        }
-    } else if after.starts_with(b"_") || after.starts_with(b" TRACE") {
+fn message_matters(before: &[u8], after: &[u8], seen: &mut Seen, sink: &impl Sink) -> bool {
+    let info = after.strip_prefix(b" INFO ");
+    // A colour code hides the start of the message.
+    if info.is_some_and(|message| !is_informative(message) && message.first() != Some(&0x1b))
+        || after.starts_with(b"_")
+        || after.starts_with(b" TRACE")
+    {
         return false;
     }
-    let message = &after[..after.len().min(128)];
-    let message = &message[..memchr2(b'\n', b'\r', message).unwrap_or(message.len())];
-    seen.admit(shape(message, mix(epoch, host_key(before))))
+    let line = &after[..after.len().min(256)];
+    let line = &line[..memchr2(b'\n', b'\r', line).unwrap_or(line.len())];
+    let seed = mix(sink.epoch(), host_key(before));
+    // Messages about a communicator have its address in the middle, which is never the same.
+    let hash = match info.is_some_and(is_about_communicator) && line.len() > 24 {
+        true => shape(&line[line.len() - 8..], shape(&line[5..13], seed)),
+        false => shape(line, seed),
+    };
+    seen.admit(hash) && (!line.starts_with(b" WARN ") || sink.wants_warning(line))
+}
+
+fn is_about_communicator(message: &[u8]) -> bool {
+    ["comm 0x", "ncclComm", "[Rank "]
+        .iter()
+        .any(|start| message.starts_with(start.as_bytes()))
 }
 
 /// The last bytes of the host's name, in `host:pid:tid [device] file:line `.

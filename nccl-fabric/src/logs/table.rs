@@ -3,7 +3,7 @@
 use super::clean::{after, cut, leading, number_after, unlabelled, word};
 use super::row::{self, Columns, Parsed, Start};
 use super::version::Version;
-use crate::results::{Collective, Library, Rank, Row, Run};
+use crate::results::{Collective, Library, Rank, Row, Run, TransportKind};
 
 /// Past this many rows, a table keeps only those that can change its verdict.
 pub(super) const MAX_ROWS: usize = 10_000;
@@ -116,6 +116,16 @@ impl Tables {
     /// Whether the latest table has ended with its footer.
     pub fn is_closed(&self) -> bool {
         self.current.as_ref().is_some_and(|table| table.closed)
+    }
+
+    pub fn is_full(&self) -> bool {
+        self.current
+            .as_ref()
+            .is_some_and(|table| table.dropped > 0 && !table.closed)
+    }
+
+    pub fn count_dropped(&mut self, rows: u64) {
+        self.table().dropped += rows;
     }
 
     pub fn hosts(&self) -> impl Iterator<Item = &str> {
@@ -337,6 +347,15 @@ impl Tables {
         if let Some(Table { run, .. }) = &mut self.current {
             let program = concluded.and_then(|program| Collective::from_program(word(program)));
             run.collective = run.collective.or(program);
+            // nccl-bench prints what it knew under the footer.
+            let kinds = [
+                ("Transport: RDMA", TransportKind::Rdma),
+                ("Transport: TCP", TransportKind::Tcp),
+                ("Transport: within", TransportKind::Local),
+            ];
+            if let Some(&(_, kind)) = kinds.iter().find(|(line, _)| text.contains(line)) {
+                run.transport.kind = kind;
+            }
             if let Some((reason, _)) = after(text, "Rehearsal (").and_then(|r| r.split_once("):")) {
                 run.rehearsal = Some(cut(reason, 200).to_owned());
             }

@@ -109,7 +109,7 @@ fn single_rail(run: &Run) -> Option<Finding> {
     // One disturbed row does not hide a plateau, but a row above it shows a second rail.
     let inside = speeds
         .iter()
-        .filter(|speed| ONE_RAIL.contains(speed))
+        .filter(|&&speed| speed >= ONE_RAIL.start() * 0.9)
         .count();
     let above = speeds.iter().any(|speed| speed > ONE_RAIL.end());
     if !ONE_RAIL.contains(&busbw) || above || inside * 2 <= speeds.len() {

@@ -62,7 +62,11 @@ fn a_fault_is_found_after_a_flood_and_inside_an_endless_line() {
 fn an_endless_table_keeps_its_largest_and_its_wrong_row() {
     let rows = String::from_iter((1..=10_500).map(|n| gather(n << 20, 23.5)));
     let wrong = gather(10_501 << 20, 23.5).replace("       0\n", "       7\n");
-    let run = only_run(&format!("{rows}{wrong}{}", gather(16 * GIB, 22.0)));
+    let largest = [GIB, 16 * GIB, 9 * GIB]
+        .map(|size| gather(size, 22.0))
+        .concat();
+    let run = only_run(&format!("{rows}{wrong}{largest}"));
+    assert!(run.verdict.lines().concat().contains("Of the 503 rows"));
     assert_eq!(run.rows.len(), 10_002);
     assert_eq!(
         (run.judged(), run.has_wrong_data()),

@@ -231,3 +231,16 @@ fn ranks_that_are_alone_are_named_whether_or_not_their_output_is_mixed() {
         assert_eq!(found.report.findings[0].severity, severity, "{text}");
     }
 }
+
+#[test]
+fn what_nccl_bench_prints_under_the_footer_is_read_back() {
+    let text =
+        gather(GIB, 1.5) + "# Avg bus bandwidth : 1.5\n# Transport: TCP (Socket) over a: lo\n";
+    assert_eq!(alarms(&read(&text)), ["tcp-fallback"]);
+    let found = read(text + "# Rehearsal (ranks share a GPU): these timings say nothing");
+    assert_eq!(
+        found.report.runs[0].rehearsal.as_deref(),
+        Some("ranks share a GPU")
+    );
+    assert!(found.report.findings.is_empty());
+}
