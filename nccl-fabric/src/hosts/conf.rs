@@ -1,6 +1,6 @@
 //! The lines of an `nccl.conf`: what NCCL reads, and what their author meant.
 
-use super::redact::{COMPANIONS, WIDE_TEXT, meant_name};
+use super::redact::{COMPANIONS, WIDE_TEXT, comment_start, meant_name};
 
 pub(super) struct Conf {
     pub path: String,
@@ -60,7 +60,7 @@ impl Line<'_> {
 
 /// A value without the quotes, spaces and comment around it.
 pub(super) fn bare(value: &str) -> &str {
-    let value = value.split('#').next().unwrap_or(value);
+    let value = &value[..comment_start(value).unwrap_or(value.len())];
     value.trim_matches(|c: char| {
         c.is_whitespace() || "\"'`;\\\u{2018}\u{2019}\u{201c}\u{201d}\u{200b}".contains(c)
     })

@@ -202,7 +202,8 @@ impl Cluster {
                     .filter_map(|device| retries(host, device)),
             );
             findings.extend(self.one_rail(index, traffic));
-            if traffic.is_idle() {
+            // Other machines may be joined by NVLink, which no RDMA counter sees.
+            if host.spark && traffic.is_idle() {
                 let evidence = "No RDMA counter moved during the run, so the data went over TCP.";
                 let fix = format!(
                     "# Make NCCL stop and say why it cannot use RDMA:\n{}",

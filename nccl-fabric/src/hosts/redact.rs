@@ -35,7 +35,9 @@ pub(super) fn environ(text: &str) -> String {
     let entries: Vec<&str> = if text.contains('\0') {
         text.split('\0').collect()
     } else {
-        text.trim_start_matches('\u{feff}').lines().collect()
+        text.trim_start_matches('\u{feff}')
+            .split(['\n', '\r'])
+            .collect()
     };
     let wanted = |name: &str| name == "HOME" || is_setting(name);
     entries
@@ -58,6 +60,12 @@ pub(super) fn meant_name(line: &str) -> Option<(&str, &str)> {
     is_setting(name).then_some((name, rest))
 }
 
+/// Where a shell would see a comment begin.
+pub(super) fn comment_start(line: &str) -> Option<usize> {
+    let mut marks = line.match_indices('#').map(|(at, _)| at);
+    marks.find(|&at| line[..at].ends_with(char::is_whitespace))
+}
+
 /// The file with every line that is not a setting emptied, so that line numbers hold.
 pub(super) fn conf(text: &str) -> String {
     if text.contains('\0') {
@@ -67,7 +75,8 @@ pub(super) fn conf(text: &str) -> String {
     for piece in text.split_inclusive(['\n', '\r']) {
         let line = piece.trim_end_matches(['\n', '\r']);
         if meant_name(line).is_some() {
-            kept += line;
+            kept += &line[..comment_start(line).unwrap_or(line.len())];
+            kept.extend(comment_start(line).map(|_| "# ..."));
         } else if !line.is_empty() {
             kept += "#";
         }

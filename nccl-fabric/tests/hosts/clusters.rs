@@ -127,8 +127,12 @@ fn the_hanging_pair_has_each_fault_named() {
             .evidence
             .contains(r#""rocep2p1s0f1" does not match roceP2p1s0f1"#)
     );
+    let address = findings
+        .iter()
+        .find(|finding| finding.id == FindingId::RailNoAddress);
     assert!(
-        findings[3]
+        address
+            .unwrap()
             .fix
             .starts_with("sudo ip address add 192.168.101.11/24 dev enP2p1s0f1np1\n")
     );
@@ -256,6 +260,17 @@ fn links_that_are_down_are_named_without_echoes() {
             .evidence
             .contains("cx7-hotplug-enabled")
     );
+}
+
+#[test]
+fn a_twin_that_left_the_bus_is_a_fault_only_where_the_copy_is_whole() {
+    let mut pair = changed(joined(2), 1, |host| {
+        host.missing
+            .push("sys/class/infiniband/roceP2p1s0f1".into())
+    });
+    expect(&cluster(&pair), &[]);
+    pair[1].file("nccl-bench.json", r#"{"complete": true}"#);
+    expect(&cluster(&pair), &["link-down on spark-b"]);
 }
 
 #[test]
@@ -412,6 +427,8 @@ fn trees_are_kept_off_a_ring_of_four() {
             .describe()
             .contains("switchless patch")
     );
+    let merged = all(switchless, |host| _ = host.set("NCCL_IB_MERGE_NICS", "1"));
+    expect(&with_library(&merged, &library), &["no-subnet-routing"]);
 }
 
 #[test]

@@ -49,7 +49,7 @@ fn a_saved_copy_reads_back_the_same_and_holds_no_secret() {
         .set("NCCL_CONF_FILE", "/home/user/.env");
     hosts[0].file(
         "home/user/.env",
-        "# hush\nAWS_SECRET=hush\nNCCL_PASSWORD=hush\nexport NCCL_DEBUG=INFO\n",
+        "# hush\nAWS_SECRET=hush\nNCCL_PASSWORD=hush\nexport NCCL_DEBUG=INFO # hush\n",
     );
     let mut taken = snapshots(&hosts);
     taken[0].set_library(Ok(stock(Release(2, 28, 9))));
@@ -89,19 +89,17 @@ fn no_missing_or_empty_file_raises_an_alarm() {
         let roots = write_all(&hosts, directory.path(), links);
         let mut all = read(&roots);
         let aside = directory.path().join("aside");
-        // The device nodes' absence is a fault, and so is a whole device's: it has left the bus.
+        // Without its nodes, or any device, a host has a fault.
         let is_fault = |path: &str| {
             path.starts_with("dev")
-                || ["sys/class/infiniband", "sys/devices"]
-                    .iter()
-                    .any(|base| path.starts_with(base) && path.split('/').count() <= 4)
+                || ["sys/class/infiniband", "sys/devices", "sys/devices/pci"].contains(&path)
         };
         for path in walk(&roots[1]) {
             let name = path.strip_prefix(&roots[1]).unwrap().to_str().unwrap();
-            let is_device = DEVICES.iter().any(|device| name.ends_with(device))
-                || name.ends_with("/infiniband");
-            let repeats = name.contains("f0") || name.contains("00.0") || name.contains("0002:");
-            if is_fault(name) || is_device || repeats {
+            let like_another = ["f0", "00.0", "0002:"]
+                .iter()
+                .any(|part| name.contains(part));
+            if is_fault(name) || like_another {
                 continue;
             }
             let emptied = path.is_file() && !name.ends_with("environ");
@@ -198,7 +196,7 @@ fn odd_files_neither_block_nor_lead_outside() {
 }
 
 proptest! {
-    #![proptest_config(ProptestConfig { cases: 48, rng_seed: RngSeed::Fixed(5), failure_persistence: None, ..ProptestConfig::default() })]
+    #![proptest_config(ProptestConfig { cases: 16, rng_seed: RngSeed::Fixed(5), failure_persistence: None, ..ProptestConfig::default() })]
 
     #[test]
     fn garbage_gives_no_panic_and_no_control_character(

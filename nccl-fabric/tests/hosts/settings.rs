@@ -122,6 +122,8 @@ fn each_line_that_nccl_misreads_is_rewritten_as_it_was_meant() {
     }
     for ignored in [
         "NCCL_IB_DISABLE=true",
+        "NCCL_ALGO=Ring.",
+        "NCCL_PROTO=LL, Simple",
         "NCCL_CROSS_NIC=\"1\"",
         "NCCL_SOCKET_IFNAMES=enP7s7",
         "GLOO_SOCKET_IFNAME=enP7s7",

@@ -333,7 +333,21 @@ fn peer_may_be_hidden(cluster: &Cluster, end: End) -> bool {
                     port.addressed != Some(true)
                 }
         };
-        host.ports.iter().all(Port::is_down) || host.ports.iter().any(hides)
+        let lacks_twin = |port: &Port| {
+            let is_twin = |other: &Port| {
+                other.domain() == own.domain()
+                    && other.pci.map(|pci| pci.function) == port.pci.map(|pci| pci.function)
+            };
+            own_host.spark
+                && port.pci.is_some()
+                && !port.is_down()
+                && !host.ports.iter().any(is_twin)
+        };
+        host.ports.iter().all(Port::is_down)
+            || host
+                .ports
+                .iter()
+                .any(|port| hides(port) || lacks_twin(port))
     })
 }
 

@@ -236,6 +236,12 @@ fn wrong_value(host: &Host, setting: &Setting) -> Option<(String, String)> {
             settings.set(name, meant),
         ));
     }
+    if let Some(word) = unknown_word(name, meant) {
+        return Some((
+            format!("{setting} holds {word:?}, which NCCL does not know. It will refuse to start."),
+            settings.unset(name),
+        ));
+    }
     let patched = host.library.as_ref().and_then(|library| library.switchless);
     if ["NCCL_SWITCHLESS_RING_ONLY", "NCCL_SKIP_TREE_CONNECT"].contains(&name)
         && settings.integer(name) != 0
@@ -250,6 +256,30 @@ fn wrong_value(host: &Host, setting: &Setting) -> Option<(String, String)> {
         ));
     }
     None
+}
+
+/// A word of `NCCL_ALGO` or `NCCL_PROTO` that names no algorithm or protocol.
+fn unknown_word<'a>(name: &str, value: &'a str) -> Option<&'a str> {
+    let known: &[&str] = match name {
+        "NCCL_ALGO" => &[
+            "Ring",
+            "Tree",
+            "PAT",
+            "NVLS",
+            "NVLSTree",
+            "CollNetDirect",
+            "CollNetChain",
+        ],
+        "NCCL_PROTO" => &["Simple", "LL", "LL128"],
+        _ => return None,
+    };
+    let lists = value
+        .split(';')
+        .filter_map(|entry| entry.rsplit(':').next());
+    let mut words = lists.flat_map(|list| list.strip_prefix('^').unwrap_or(list).split(','));
+    words.find(|word| {
+        !word.is_empty() && !known.iter().any(|known| known.eq_ignore_ascii_case(word))
+    })
 }
 
 fn misspelt(host: &Host, setting: &Setting) -> Option<(String, String)> {

@@ -15,10 +15,12 @@ const SPARK_FIRMWARE: &str = "28.45.4028";
 /// The least that fits RDMA's largest payload, 4096 bytes, and its headers.
 const FULL_MTU: u32 = 4200;
 const JUMBO: u32 = 9000;
+const POWER_CYCLE: &str =
+    "# Shut down, unplug the power for a minute, and start with the cables in:\nsudo poweroff";
 
 pub(super) fn check(cluster: &Cluster, index: usize, found: &mut Vec<Finding>) {
     let host = &cluster.hosts[index];
-    found.extend(down(cluster, index));
+    found.extend(down(cluster, index).or_else(|| twin_gone(host)));
     // A mistyped list must not hide a Spark's other faults; elsewhere an unlisted port has other work.
     let in_use: Vec<(usize, &Port)> = host
         .ports
@@ -191,6 +193,24 @@ fn down(cluster: &Cluster, index: usize) -> Option<Finding> {
     ))
 }
 
+fn twin_gone(host: &Host) -> Option<Finding> {
+    let whole = host.spark
+        && host.snapshot.facts.complete
+        && host.ports.iter().all(|port| port.bond.is_none());
+    let alone = |port: &&Port| {
+        whole
+            && port.is_up()
+            && port.pci.is_some_and(|pci| pci.bus == 1)
+            && host.twin(port).is_none()
+    };
+    let port = host.ports.iter().find(alone)?;
+    let evidence = format!(
+        "{} has no twin on the card's other PCIe link, so half the bandwidth is lost.",
+        port.device
+    );
+    Some(host.finding(Error, LinkDown, evidence, POWER_CYCLE))
+}
+
 fn slow(host: &Host, port: &Port, expected: Option<f64>) -> Option<Finding> {
     let (gbps, expected) = port
         .gbps
@@ -243,13 +263,12 @@ fn pcie(host: &Host, port: &Port) -> Option<Finding> {
         return None;
     }
     let evidence = format!("The PCIe link of {} runs at {faults}.", port.device);
-    let fix =
-        "# Shut down, unplug the power for a minute, and start with the cables in:\nsudo poweroff";
+
     Some(host.finding(
         if host.spark { Error } else { Warning },
         PcieDegraded,
         evidence,
-        fix,
+        POWER_CYCLE,
     ))
 }
 

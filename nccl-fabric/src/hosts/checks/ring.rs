@@ -150,20 +150,14 @@ fn routing(cluster: &Cluster, host: &Host, found: &mut Vec<Finding>) {
         };
         found.push(host.finding(Error, NoSubnetRouting, evidence, fix));
     }
-    if settings.integer("NCCL_IB_MERGE_NICS") != 0 && settings.integer(ROUTING) != 0 {
+    // Stock subnet routing copes with joined cables.
+    if settings.integer("NCCL_IB_MERGE_NICS") != 0 && skips_trees(host) == Some(true) {
         let evidence = format!(
-            "{}, so NCCL joins the two cables into one device, though they lead to different hosts.",
+            "{}, so NCCL joins two cables that lead to different hosts. The switchless patch demands 0.",
             settings.describe("NCCL_IB_MERGE_NICS")
         );
-        let severity = if skips_trees(host) == Some(true) {
-            Error
-        } else if cluster.hosts.len() == 3 {
-            Warning
-        } else {
-            Note
-        };
         found.push(host.finding(
-            severity,
+            Error,
             NoSubnetRouting,
             evidence,
             settings.set("NCCL_IB_MERGE_NICS", "0"),

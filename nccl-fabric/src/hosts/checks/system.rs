@@ -149,18 +149,23 @@ fn arm_hang(host: &Host) -> Option<Finding> {
         .as_deref()
         .or(files.value("proc/sys/kernel/arch"))
     {
-        Some(arch) => arch == "aarch64",
-        None => {
-            files.value("proc/cpuinfo").is_some()
-                || files.gpu() == Some(121)
-                || library.path.contains("aarch64")
-        }
+        Some(arch) => Some(arch == "aarch64"),
+        None => (files.value("proc/cpuinfo").is_some()
+            || files.gpu() == Some(121)
+            || library.path.contains("aarch64"))
+        .then_some(true),
     };
     let evidence = format!(
         "{} can hang on ARM under sustained load. 2.29.3 cures that.",
         library.title()
     );
-    arm.then(|| host.finding(Warning, ArmHang, evidence, install(">=2.30.7")))
+    let severity = match arm {
+        Some(true) => Warning,
+        // Only the layout of its card suggests that this is a Spark.
+        None if host.spark => Note,
+        _ => return None,
+    };
+    Some(host.finding(severity, ArmHang, evidence, install(">=2.30.7")))
 }
 
 fn gpu_code(host: &Host) -> Option<Finding> {
