@@ -5,7 +5,7 @@ use crate::fixture::*;
 use crate::{Ran, bench, run};
 
 fn on(hosts: &[Spark], args: &[&str]) -> Ran {
-    let directory = tempfile::tempdir().unwrap();
+    let directory = scratch();
     let mut command = bench();
     command.args(args);
     for root in write_all(hosts, directory.path(), true) {
@@ -141,7 +141,7 @@ fn faults_that_link_checks_miss() {
 
 #[test]
 fn a_saved_cluster_reads_back_with_one_root() {
-    let directory = tempfile::tempdir().unwrap();
+    let directory = scratch();
     let saved = directory.path().join("bug report");
     let save = ["doctor", "--json", "--save", saved.to_str().unwrap()];
     let first = on(&hanging_pair(), &save);
@@ -154,7 +154,7 @@ fn a_saved_cluster_reads_back_with_one_root() {
 
 #[test]
 fn bad_arguments_are_named() {
-    let directory = tempfile::tempdir().unwrap();
+    let directory = scratch();
     let absent = run(bench()
         .args(["doctor", "--root"])
         .arg(directory.path().join("absent")));
@@ -194,7 +194,7 @@ fn bad_arguments_are_named() {
 
 #[test]
 fn a_closed_pipe_leaves_the_status_alone() {
-    let directory = tempfile::tempdir().unwrap();
+    let directory = scratch();
     let roots = write_all(&hanging_pair(), directory.path(), false);
     let (reader, writer) = std::io::pipe().unwrap();
     drop(reader);

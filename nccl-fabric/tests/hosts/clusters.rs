@@ -114,7 +114,7 @@ fn the_hanging_pair_has_each_fault_named() {
             "rail-no-address on spark-b",
             "env-mismatch on spark-b",
             "tcp-fallback on spark-b",
-            "env-mismatch on spark-a",
+            "env-mismatch on spark-b",
             "mtu-mismatch on spark-b",
             "single-rail on spark-a",
             "firmware on spark-b",
@@ -134,7 +134,7 @@ fn the_hanging_pair_has_each_fault_named() {
         address
             .unwrap()
             .fix
-            .starts_with("sudo ip address add 192.168.101.11/24 dev enP2p1s0f1np1\n")
+            .starts_with("sudo ip address add 192.168.101.12/24 dev enP2p1s0f1np1\n")
     );
 }
 
@@ -142,20 +142,17 @@ fn the_hanging_pair_has_each_fault_named() {
 fn the_hanging_pairs_fixes_cure_it() {
     let mut pair = hanging_pair();
     pair[1].files.retain(|path, _| !path.ends_with("fw_ver"));
-    // A corrected variable is still on one host only, which a second round puts right.
-    for _ in 0..2 {
-        for finding in cluster(&pair)
-            .findings()
-            .iter()
-            .filter(|finding| finding.id != FindingId::TcpFallback)
-        {
-            paste(
-                pair.iter_mut()
-                    .find(|host| host.name == finding.node)
-                    .unwrap(),
-                &finding.fix,
-            );
-        }
+    for finding in cluster(&pair)
+        .findings()
+        .iter()
+        .filter(|finding| finding.id != FindingId::TcpFallback)
+    {
+        paste(
+            pair.iter_mut()
+                .find(|host| host.name == finding.node)
+                .unwrap(),
+            &finding.fix,
+        );
     }
     expect(&cluster(&pair), &[]);
 }

@@ -1,5 +1,5 @@
 use std::fs;
-use std::os::unix::fs::symlink;
+use std::os::unix::fs::{PermissionsExt, symlink};
 use std::path::{Path, PathBuf};
 
 use nccl_fabric::hosts::{Cluster, Format, Release, Snapshot};
@@ -33,7 +33,7 @@ fn plain_directories_read_like_links() {
         bare_ring(4),
         bonded_pair("load balancing (round-robin)"),
     ] {
-        let directory = tempfile::tempdir().unwrap();
+        let directory = scratch();
         let plain = Cluster::new(&read(&write_all(&hosts, directory.path(), false)));
         assert_eq!(plain.findings(), cluster(&hosts).findings());
         assert_eq!(plain.describe(), cluster(&hosts).describe());
@@ -55,7 +55,7 @@ fn a_saved_copy_reads_back_the_same_and_holds_no_secret() {
     taken[0].set_library(Ok(stock(Release(2, 28, 9))));
     taken.push(Snapshot::live());
     for snapshot in taken {
-        let directory = tempfile::tempdir().unwrap();
+        let directory = scratch();
         snapshot.save(directory.path()).unwrap();
         let back = Snapshot::from_root(directory.path()).unwrap();
         let [before, after] =
@@ -85,7 +85,7 @@ fn a_saved_copy_reads_back_the_same_and_holds_no_secret() {
 #[test]
 fn no_missing_or_empty_file_raises_an_alarm() {
     for (hosts, links) in [(joined(2), true), (ring(4), false)] {
-        let directory = tempfile::tempdir().unwrap();
+        let directory = scratch();
         let roots = write_all(&hosts, directory.path(), links);
         let mut all = read(&roots);
         let aside = directory.path().join("aside");
@@ -119,7 +119,7 @@ fn no_missing_or_empty_file_raises_an_alarm() {
 
 #[test]
 fn a_few_files_made_by_hand_are_enough() {
-    let directory = tempfile::tempdir().unwrap();
+    let directory = scratch();
     let roots = [0, 1].map(|rank| directory.path().join(format!("node{rank}")));
     let put = |rank: usize, path: &str, text: &str| {
         fs::create_dir_all(roots[rank].join(path).parent().unwrap()).unwrap();
@@ -155,7 +155,7 @@ fn a_few_files_made_by_hand_are_enough() {
 
 #[test]
 fn odd_files_neither_block_nor_lead_outside() {
-    let directory = tempfile::tempdir().unwrap();
+    let directory = scratch();
     let roots = write_all(&joined(2), directory.path(), true);
     let replace = |path: &str| {
         let path = roots[0].join(path);
@@ -195,6 +195,44 @@ fn odd_files_neither_block_nor_lead_outside() {
     );
 }
 
+#[test]
+fn unreadable_files_are_unknown_but_an_unreadable_node_is_a_fault() {
+    let directory = scratch();
+    let roots = write_all(&joined(2), directory.path(), false);
+    let locked = [
+        "proc/self/environ",
+        "proc/net",
+        "sys/class/infiniband/rocep1s0f1/ports",
+        "dev/infiniband/uverbs3",
+    ]
+    .map(|path| roots[0].join(path));
+    let set_mode = |mode| {
+        locked
+            .iter()
+            .for_each(|path| fs::set_permissions(path, fs::Permissions::from_mode(mode)).unwrap())
+    };
+    let as_a_user = || {
+        // Root reads anything, unless this thread gives that power up.
+        let mut sets = rustix::thread::capabilities(None).unwrap();
+        sets.effective = rustix::thread::CapabilitySet::empty();
+        rustix::thread::set_capabilities(None, sets).unwrap();
+        Cluster::new(&read(&roots))
+    };
+    set_mode(0o000);
+    let cluster = std::thread::scope(|scope| scope.spawn(as_a_user).join().unwrap());
+    set_mode(0o700);
+    assert!(
+        expect(&cluster, &["no-rdma-access on spark-a"])[0]
+            .fix
+            .contains("chmod")
+    );
+    assert!(
+        cluster
+            .describe()
+            .contains("/proc/self/environ: Permission denied")
+    );
+}
+
 proptest! {
     #![proptest_config(ProptestConfig { cases: 16, rng_seed: RngSeed::Fixed(5), failure_persistence: None, ..ProptestConfig::default() })]
 
@@ -207,7 +245,7 @@ proptest! {
         let names = ["NCCL_IB_HCA", "NCCL_SOCKET_IFNAME", "NCCL_IB_GID_INDEX", "NCCL_IB_SUBNET_PREFIX_LEN", "NCCL_ALGO", "UCX_NET_DEVICES"];
         names.iter().zip(&values).for_each(|(name, value)| _ = hosts[0].set(name, value));
         hosts[0].file("etc/nccl.conf", format!("NCCL_NET{}", values.concat()));
-        let directory = tempfile::tempdir().unwrap();
+        let directory = scratch();
         let roots = write_all(&hosts, directory.path(), false);
         let files: Vec<PathBuf> = walk(&roots[0]).into_iter().filter(|path| path.is_file()).collect();
         damage.iter().for_each(|(index, text)| fs::write(index.get(&files), text).unwrap());

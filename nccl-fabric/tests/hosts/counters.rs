@@ -18,7 +18,7 @@ fn reading(words: [&str; 4], timeouts: u64) -> Counters {
         "sys/class/infiniband/rocep1s0f1/ports/1/hw_counters/local_ack_timeout_err",
         timeouts.to_string(),
     );
-    let directory = tempfile::tempdir().unwrap();
+    let directory = crate::fixture::scratch();
     host.write(directory.path(), true);
     Counters::from_root(directory.path()).unwrap()
 }

@@ -405,3 +405,10 @@ pub fn write_all(hosts: &[Spark], directory: &Path, links: bool) -> Vec<PathBuf>
     };
     hosts.iter().enumerate().map(write).collect()
 }
+
+/// A temporary directory, in memory if possible: a host is hundreds of small files.
+pub fn scratch() -> tempfile::TempDir {
+    tempfile::tempdir_in("/dev/shm")
+        .or_else(|_| tempfile::tempdir())
+        .unwrap()
+}

@@ -21,7 +21,7 @@ fn read(roots: &[PathBuf]) -> Vec<Snapshot> {
 }
 
 fn snapshots(hosts: &[Spark]) -> Vec<Snapshot> {
-    let directory = tempfile::tempdir().unwrap();
+    let directory = crate::fixture::scratch();
     read(&fixture::write_all(hosts, directory.path(), true))
 }
 

@@ -15,7 +15,7 @@ ip() { echo "$*" >> ip.log; }
 
 /// Runs `script` as if on `host`. Its `/etc` and `/home` are copies in a scratch directory.
 pub fn paste(host: &mut Spark, script: &str) {
-    let directory = tempfile::tempdir().unwrap();
+    let directory = crate::fixture::scratch();
     let root = directory.path();
     let is_conf = |path: &str| path.ends_with(".conf");
     for (path, text) in host.files.iter().filter(|(path, _)| is_conf(path)) {

@@ -310,7 +310,7 @@ fn hosts_that_need_different_values_get_their_own() {
 #[test]
 fn odd_names_stay_text_in_a_shell() {
     let name = "a'$(false)\"`x`;*";
-    let directory = tempfile::tempdir().unwrap();
+    let directory = scratch();
     let roots = write_all(&joined(1), directory.path(), false);
     let class = roots[0].join("sys/class/infiniband");
     std::fs::rename(class.join("rocep1s0f1"), class.join(name)).unwrap();

@@ -67,7 +67,7 @@ pub(super) fn check_fallback(cluster: &Cluster, index: usize, found: &mut Vec<Fi
     if blocked && !forced && !host.ports.is_empty() {
         let evidence = "NCCL can use no RDMA device here. It will send over TCP without saying so, at 1 to 3 GB/s.";
         let fix = format!(
-            "# Cure the faults above. Then make any such fallback an error:\n{}",
+            "# Cure the faults above. Then, on every host, make any such fallback an error:\n{}",
             export("NCCL_NET", "IB")
         );
         found.push(host.finding(Error, TcpFallback, evidence, fix));

@@ -97,12 +97,14 @@ fn setting(cluster: &Cluster, hosts: &[&Host], name: &str, found: &[Finding]) ->
             .filter(|other| meaning(other) == meaning(host))
             .count()
     };
-    // The rank to copy: one whose value does no harm, is set, and is the commonest.
-    let Some(model) = hosts
-        .iter()
-        .rev()
-        .max_by_key(|host| (!at_fault(host), meaning(host).is_some(), shared_by(host)))
-    else {
+    // The rank to copy has a value that does no harm, is set, and is the commonest. A wrong list
+    // of devices is corrected rather than removed, so the ranks without one still need it.
+    let corrected = symptoms(name).is_some() && name != "NCCL_IB_GID_INDEX";
+    let fitness = |host: &&&Host| {
+        let set = meaning(host).is_some();
+        (corrected && set, !at_fault(host), set, shared_by(host))
+    };
+    let Some(model) = hosts.iter().rev().max_by_key(fitness) else {
         return Vec::new();
     };
     let differs = |host: &&&Host| {

@@ -291,7 +291,7 @@ fn firmware(cluster: &Cluster, host: &Host) -> Option<Finding> {
         let same_model =
             all.filter(|(_, version)| numbers(version).first() == numbers(own).first());
         if let Some((other, newest)) = same_model
-            .max_by_key(|(_, version)| numbers(version))
+            .max_by_key(|(other, version)| (numbers(version), other.name != host.name))
             .filter(|(_, newest)| numbers(newest) > numbers(own))
         {
             let evidence = format!(

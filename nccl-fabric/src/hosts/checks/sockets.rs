@@ -135,7 +135,7 @@ pub(super) fn check(cluster: &Cluster, index: usize, found: &mut Vec<Finding>) {
         .filter(|_| certain)
     {
         let evidence = format!(
-            "{}, so NCCL starts on {why}. The ranks will hang before any data moves.",
+            "{}. NCCL therefore starts on {why}. The ranks will hang before any data moves.",
             host.settings.describe(IFNAME)
         );
         found.push(host.finding(severity, BootstrapUnreachable, evidence, fix(IFNAME)));
