@@ -13,6 +13,7 @@
 mod cabling;
 mod checks;
 mod cluster;
+mod collect;
 mod conf;
 mod counters;
 mod describe;

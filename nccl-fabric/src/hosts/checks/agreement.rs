@@ -120,9 +120,7 @@ fn setting(cluster: &Cluster, hosts: &[&Host], name: &str, found: &[Finding]) ->
             model.name,
             model.settings.describe(name)
         );
-        let own = symptoms(name)
-            .and_then(|_| cluster.recommend_for(&host.name))
-            .and_then(|own| own.settings.into_iter().find(|(other, _)| other == name));
+        let own = own_value(cluster, host, name);
         let fix = match (
             faults().find(|finding| finding.node == host.name),
             model.settings.value(name),
@@ -134,9 +132,7 @@ fn setting(cluster: &Cluster, hosts: &[&Host], name: &str, found: &[Finding]) ->
                 model.name,
                 model.settings.unset(name)
             ),
-            (None, Some(value)) => host
-                .settings
-                .set(name, own.as_ref().map_or(value, |(_, own)| own)),
+            (None, Some(value)) => host.settings.set(name, own.as_deref().unwrap_or(value)),
         };
         host.finding(
             if MUST_AGREE.contains(&name) {
@@ -150,6 +146,21 @@ fn setting(cluster: &Cluster, hosts: &[&Host], name: &str, found: &[Finding]) ->
         )
     };
     hosts.iter().filter(differs).map(finding).collect()
+}
+
+/// The right value for this host, if the variable names its devices or interfaces.
+fn own_value(cluster: &Cluster, host: &Host, name: &str) -> Option<String> {
+    symptoms(name)?;
+    if name == "NCCL_IB_HCA" {
+        let index = cluster
+            .hosts
+            .iter()
+            .position(|other| other.name == host.name)?;
+        return Some(host.hca_list(super::selection::wanted_ports(cluster, index)))
+            .filter(|list| !list.is_empty());
+    }
+    let mut settings = cluster.recommend_for(&host.name)?.settings.into_iter();
+    settings.find_map(|(other, value)| (other == name).then_some(value))
 }
 
 fn versions(cluster: &Cluster) -> Vec<Finding> {

@@ -11,24 +11,27 @@ use crate::hosts::shell::listed;
 
 const HCA: &str = "NCCL_IB_HCA";
 
+/// The good ports and their twins. A twin may lack an address, which its own finding gives it.
+pub(super) fn wanted_ports(cluster: &Cluster, index: usize) -> Vec<&Port> {
+    let (host, good) = (&cluster.hosts[index], cluster.good_ports(index));
+    let is_good = |port: &Port| good.iter().any(|good| good.device == port.device);
+    let twin_is_good = |port: &Port| {
+        host.twin(port)
+            .is_some_and(|twin| is_good(&host.ports[twin]))
+    };
+    host.ports
+        .iter()
+        .filter(|port| is_good(port) || port.is_up() && twin_is_good(port))
+        .collect()
+}
+
 pub(super) fn check(cluster: &Cluster, index: usize, found: &mut Vec<Finding>) {
     let host = &cluster.hosts[index];
     let Some(setting) = host.settings.get(HCA).filter(|_| !host.ports.is_empty()) else {
         return;
     };
     let list = List::parse(&setting.value);
-    let good = cluster.good_ports(index);
-    // A twin that lacks only an address is wanted too: its own finding gives it one.
-    let twin_is_good = |port: &Port| {
-        host.twin(port).is_some_and(|twin| {
-            good.iter()
-                .any(|good| good.device == host.ports[twin].device)
-        })
-    };
-    let is_wanted = |port: &&Port| {
-        good.iter().any(|good| good.device == port.device) || port.is_up() && twin_is_good(port)
-    };
-    let wanted: Vec<&Port> = host.ports.iter().filter(is_wanted).collect();
+    let wanted = wanted_ports(cluster, index);
     let fix = if wanted.is_empty() {
         host.settings.unset(HCA)
     } else {
