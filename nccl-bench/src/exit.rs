@@ -90,7 +90,10 @@ pub fn status(error: &anyhow::Error) -> Exit {
 /// its status.
 pub fn report(error: &anyhow::Error) -> Exit {
     let closed = |cause: &io::Error| cause.kind() == io::ErrorKind::BrokenPipe;
-    if !error.downcast_ref().is_some_and(closed) {
+    let closed_elsewhere = |cause: &JobError| matches!(cause, JobError::Failed { reason, .. } if reason.starts_with("Broken pipe"));
+    if !error.downcast_ref().is_some_and(closed)
+        && !error.downcast_ref().is_some_and(closed_elsewhere)
+    {
         // One write, so that the lines of several ranks do not mix.
         let _ = io::stderr().write_all(format!("nccl-bench: {error:#}\n").as_bytes());
     }

@@ -90,6 +90,8 @@ Examples:
     allow_negative_numbers = true,
     disable_help_flag = true,
     after_help = EXAMPLES,
+    mut_arg("hosts", |hosts| hosts.help("Start one rank on each host, over ssh")),
+    mut_arg("share_gpu", |share| share.help("Let ranks share a GPU")),
     help_template = "{usage-heading} {usage}\n\n{options}{after-help}"
 )]
 pub struct Flags {

@@ -1,5 +1,8 @@
 //! How much memory a sweep takes, and how much it may.
 
+use anyhow::{Context, Result};
+use cudarc::driver::CudaContext;
+use cudarc::driver::sys::CUdevice_attribute::CU_DEVICE_ATTRIBUTE_INTEGRATED;
 use nccl_fabric::results::{Collective, format_size};
 use serde::{Deserialize, Serialize};
 
@@ -62,6 +65,19 @@ pub enum Pool {
 }
 
 impl Pool {
+    /// The memory behind `context`'s GPU, as it is now.
+    pub fn of(context: &CudaContext) -> Result<Self> {
+        if context.attribute(CU_DEVICE_ATTRIBUTE_INTEGRATED)? == 0 {
+            return Ok(Self::Device {
+                free: context.mem_get_info()?.0 as u64,
+            });
+        }
+        let text = std::fs::read_to_string("/proc/meminfo").unwrap_or_default();
+        Self::from_meminfo(&text).context(
+            "this GPU shares the host's memory, and /proc/meminfo does not say how much there is",
+        )
+    }
+
     /// The unified pool that the text of `/proc/meminfo` describes.
     pub fn from_meminfo(text: &str) -> Option<Self> {
         let bytes = |name: &str| {

@@ -2,11 +2,12 @@
 
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::io::Write;
+use std::time::{Duration, Instant};
 
 use anyhow::Result;
-use nccl::job::Job;
+use nccl::job::{Job, JobError, PeerState};
+use nccl_fabric::render_findings;
 use nccl_fabric::results::ranks_alone;
-use nccl_fabric::{Finding, render_findings};
 use nccl_sys::Library;
 
 use super::diagnosis::Observer;
@@ -24,6 +25,9 @@ const SHARING: [(&str, &str); 3] = [
     ("NCCL_MAX_CTAS", "8"),
     ("CUDA_DEVICE_MAX_CONNECTIONS", "32"),
 ];
+
+/// News from a running process takes less than this.
+const LATE: Duration = Duration::from_millis(1500);
 
 /// Runs this process's part of a job of `processes`.
 ///
@@ -56,7 +60,7 @@ pub unsafe fn run(options: &Options, processes: usize) -> Result<Exit> {
     let library = load(options)?;
     let job = join(options, library)?;
     let _watch = launch::watch(&job)?;
-    let fail = |error: &anyhow::Error| job.fail(exit::status(error) as u8, &format!("{error:#}"));
+    let fail = |error: &anyhow::Error| fail(&job, error);
     let session = Session {
         options,
         job: &job,
@@ -79,18 +83,42 @@ pub unsafe fn run(options: &Options, processes: usize) -> Result<Exit> {
     if options.alias.is_some() && options.prints_text() {
         announce_failure(&job, exit, &error);
     }
+    // A rank that has stopped, or a rehearsal, says nothing about the fabric.
+    let all_answer = (0..processes)
+        .all(|rank| !matches!(job.peer(rank), PeerState::Alive { silent } if silent > LATE));
+    let is_about_fabric = matches!(exit, Exit::Nccl | Exit::Deadline)
+        && all_answer
+        && !launch_args.share_gpu
+        && !library.is_stand_in();
+    let is_witness = job.rank() == 0 || (exit == Exit::Nccl && !is_echo(&error));
     if let Some(observer) = &observer {
-        let is_about_fabric = matches!(exit, Exit::Nccl | Exit::Deadline);
-        print_findings(&observer.suspects(job.rank() == 0), is_about_fabric);
+        // This also lets the user's own log lines out before the process ends.
+        let findings = observer.suspects(job.rank() == 0);
+        if is_about_fabric && is_witness && !findings.is_empty() {
+            let _ =
+                std::io::stderr().write_all(format!("\n{}", render_findings(&findings)).as_bytes());
+        }
     }
     Ok(exit)
+}
+
+/// Tells the other processes of `error`. A lost peer's own report, with its status, goes first.
+fn fail(job: &Job, error: &anyhow::Error) {
+    let start = Instant::now();
+    while matches!(error.downcast_ref(), Some(nccl::Error::PeerLost { .. }))
+        && job.fault().is_none()
+        && start.elapsed() < LATE
+    {
+        std::thread::sleep(Duration::from_millis(10));
+    }
+    job.fail(exit::status(error) as u8, &format!("{error:#}"));
 }
 
 fn is_echo(error: &anyhow::Error) -> bool {
     matches!(
         error.downcast_ref(),
         Some(nccl::Error::PeerLost { .. } | nccl::Error::Aborted { .. })
-    )
+    ) || matches!(error.downcast_ref(), Some(JobError::Failed { .. }))
 }
 
 /// Loads NCCL and starts the driver, side by side: each takes a noticeable time.
@@ -161,10 +189,4 @@ fn announce_failure(job: &Job, exit: Exit, error: &anyhow::Error) {
         "{host}: Test {kind} nccl-bench '{error}'\n .. {host} pid {pid}: Test failure nccl-bench\n"
     );
     let _ = std::io::stdout().write_all(text.as_bytes());
-}
-
-fn print_findings(findings: &[Finding], is_relevant: bool) {
-    if is_relevant && !findings.is_empty() {
-        let _ = std::io::stderr().write_all(format!("\n{}", render_findings(findings)).as_bytes());
-    }
 }

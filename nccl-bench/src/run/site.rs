@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 use cudarc::driver::CudaContext;
 use cudarc::driver::sys::CUdevice_attribute::*;
 use nccl::job::Job;
@@ -75,18 +75,6 @@ fn pci_address(context: &CudaContext) -> Result<String> {
     Ok(format!("{:04x}:{:02x}:{:02x}", domain?, bus?, slot?))
 }
 
-fn pool(context: &CudaContext) -> Result<Pool> {
-    if context.attribute(CU_DEVICE_ATTRIBUTE_INTEGRATED)? == 0 {
-        return Ok(Pool::Device {
-            free: context.mem_get_info()?.0 as u64,
-        });
-    }
-    let text = std::fs::read_to_string("/proc/meminfo").unwrap_or_default();
-    Pool::from_meminfo(&text).context(
-        "this GPU shares the host's memory, and /proc/meminfo does not say how much there is",
-    )
-}
-
 impl<'a> Site<'a> {
     /// Opens this process's GPUs, pins it near them and compares notes. All processes call it.
     pub fn survey(options: &Options, job: &'a Job, groups: &Groups) -> Result<Self> {
@@ -124,7 +112,7 @@ impl<'a> Site<'a> {
                     .bytes
                     .map(|byte| format!("{byte:02x}"))
                     .concat(),
-                pool: pool(context)?,
+                pool: Pool::of(context)?,
                 has_fp8: context.compute_capability()?.0 >= 9,
                 is_chosen: options.flags.launch.share_gpu || options.variables.device.is_some(),
                 little_cores: pinned.denied.as_ref().map(ToString::to_string),
