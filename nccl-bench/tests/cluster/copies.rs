@@ -4,7 +4,7 @@ use std::process::Stdio;
 use crate::fixture::*;
 use crate::{Ran, bench, run};
 
-fn on(hosts: &[Spark], args: &[&str]) -> Ran {
+pub fn on(hosts: &[Spark], args: &[&str]) -> Ran {
     let directory = scratch();
     let mut command = bench();
     command.args(args);
