@@ -25,7 +25,7 @@ pub struct Change {
     pub new: f64,
     /// The change in speed: negative is slower.
     pub change_pct: f64,
-    /// The largest change that counts as none.
+    /// The largest loss of speed that counts as none.
     pub noise_pct: f64,
 }
 
@@ -34,8 +34,9 @@ impl Change {
         self.change_pct < -self.noise_pct
     }
 
+    /// Whether the way back would be slower, so that swapping the two runs swaps the answers.
     pub fn is_faster(&self) -> bool {
-        self.change_pct > self.noise_pct
+        100.0 - 1e4 / (100.0 + self.change_pct) > self.noise_pct
     }
 }
 
@@ -147,14 +148,15 @@ fn change(key: &Key, old: &[&Measurement], new: &[&Measurement], tolerance: f64)
     let figure = |m: &Measurement| if by_bandwidth { m.busbw } else { m.time_us };
     let [(old, old_error), (new, new_error)] = [old, new].map(|all| estimate(all, figure));
     let speed = if by_bandwidth { new / old } else { old / new };
-    let rounding = 0.005 / old + 0.005 / new;
+    // A time also moves by half a microsecond for no reason, which is most of a call that does nothing.
+    let grain = if by_bandwidth { 0.01 } else { 0.5 } / old.min(new);
     let floor = if size < SMALL {
         2.0 * tolerance
     } else {
         tolerance
     };
     // Times that may differ by a factor of 1 + e give speeds that may fall by e / (1 + e).
-    let error = old_error.hypot(new_error) + rounding;
+    let error = old_error.hypot(new_error) + grain;
     Change {
         size,
         variant,

@@ -104,6 +104,11 @@ fn text(found: &Explanation) -> String {
         blocks.push(render_findings(&found.report.findings));
     } else if found.failed {
         blocks.push("The job failed, and no cause was found.\n".to_owned());
+    } else if found.report.has_failed_run() {
+        blocks.push(
+            "The text does not show the cause. `nccl-bench doctor` inspects the hosts.\n"
+                .to_owned(),
+        );
     } else {
         blocks.push("No known fault shows in this text.\n".to_owned());
     }

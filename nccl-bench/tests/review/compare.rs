@@ -28,6 +28,7 @@ fn small_sizes_are_compared_by_their_time() {
     let row = |time: f64| format!("8 2 float sum -1 {time:.2} 0.00 0.00 0 {time:.2} 0.00 0.00 0");
     let flags = ["--collective", "all-reduce"];
     assert_eq!(compare(row(20.0), row(21.5), &flags).status, 0);
+    assert_eq!(compare(row(0.05), row(0.12), &flags).status, 0);
     let ran = compare(row(20.0), row(40.0), &flags);
     assert!(ran.status == 7 && ran.out.contains("40.00 us"), "{ran:?}");
 }

@@ -67,6 +67,10 @@ impl Facts {
         self.faults.iter().filter(move |fault| fault.kind == kind)
     }
 
+    pub fn is_empty(&self) -> bool {
+        self.hosts.is_empty() && self.faults.is_empty()
+    }
+
     pub fn has_failed(&self) -> bool {
         self.counts
             .iter()
@@ -155,7 +159,11 @@ impl Facts {
 
     fn read_fact(&mut self, name: &str, level: Level, text: &str) -> bool {
         // A user's own `NCCL_X=1` or a stray `socket` is no message of NCCL's.
-        if level == Level::Bare && !Host::default().read(text) {
+        let prose = || {
+            after(text, "Using network")
+                .is_some_and(|name| !name.starts_with("IB") && !name.starts_with("Socket"))
+        };
+        if level == Level::Bare && (prose() || !Host::default().read(text)) {
             return false;
         }
         if text.starts_with("Connected all") {

@@ -7,8 +7,6 @@ use aho_corasick::{AhoCorasick, MatchKind};
 /// A kind of failure. Where a message fits several, the first listed wins.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) enum Kind {
-    /// Printed by healthy jobs.
-    Harmless,
     ModifyQp,
     RetryExceeded,
     Registration,
@@ -29,6 +27,8 @@ pub(super) enum Kind {
     Echo,
     /// A program's report that NCCL or CUDA failed, which names no cause.
     Failure,
+    /// Printed by healthy jobs. It may be quoted as the last error of a real failure, which wins.
+    Harmless,
     /// A warning that is not known here.
     Unknown,
 }
@@ -81,7 +81,7 @@ const PHRASES: &[(Kind, &[&str])] = &[
     (Kind::Memlock, &["RLIMIT_MEMLOCK is"]),
     (
         Kind::OpenDevice,
-        &["ibv_open_device failed", "Unable to open device"],
+        &["ibv_open_device failed", "IB : Unable to open device"],
     ),
     (
         Kind::NoVerbs,
@@ -140,7 +140,7 @@ const PHRASES: &[(Kind, &[&str])] = &[
         ],
     ),
     (Kind::Truncated, &["essage truncated : rec"]),
-    (Kind::InvalidValue, &[", using default "]),
+    (Kind::InvalidValue, &["Invalid value "]),
     (
         Kind::PortError,
         &["event: port error", "event : port error"],
@@ -153,7 +153,7 @@ const PHRASES: &[(Kind, &[&str])] = &[
         Kind::Echo,
         &[
             "closed by remote peer",
-            "Connection reset by peer",
+            "failed : Connection reset by peer",
             "WR_FLUSH_ERR",
             "with status=5 ",
             "with error 5,",

@@ -58,6 +58,11 @@ pub enum ReadError {
          NCCL_DEBUG=INFO and give all that it prints"
     )]
     Unrecognised,
+    /// The input ends in a table, none of whose rows can be read.
+    #[error(
+        "the rows of its table are cut short or garbled; give them whole, as they were printed"
+    )]
+    Garbled,
     /// The input is broken JSON.
     #[error("it is not a complete JSON result ({0}); write it again")]
     Json(String),

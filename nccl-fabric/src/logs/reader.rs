@@ -112,6 +112,10 @@ impl Reader {
         )?;
         self.tables.end();
         self.collect();
+        let garbled = |table: &mut Table| table.is_only_garbled() && self.facts.is_empty();
+        if self.table.take_if(garbled).is_some() {
+            return Err(ReadError::Garbled);
+        }
         match (self.collector.overflowed, self.recognised) {
             (true, _) => Err(ReadError::TooLarge(
                 "it holds too many different tables; split it",

@@ -48,6 +48,11 @@ impl Table {
         self.run.members.len() > 1 && self.run.members.iter().all(|member| member.rank == 0)
     }
 
+    /// Whether it has rows that cannot be read, and nothing else to go by.
+    pub fn is_only_garbled(&self) -> bool {
+        self.unreadable.0 > 0 && self.run.rows.is_empty() && self.run.members.is_empty()
+    }
+
     fn has_results(&self) -> bool {
         self.closed || !self.run.rows.is_empty()
     }

@@ -22,14 +22,13 @@ mod findings;
 mod report;
 mod run;
 mod threshold;
+mod transport;
 mod verdict;
 
 pub use collective::Collective;
 pub use findings::ranks_alone;
 pub use report::{Report, ReportError, SCHEMA, Tool};
-pub use run::{
-    BadElement, Device, Library, Measurement, Pair, Rank, Row, Run, Spread, Transport,
-    TransportKind,
-};
+pub use run::{BadElement, Library, Measurement, Pair, Rank, Row, Run, Spread};
 pub use threshold::{ParseError, Profile, Threshold, format_size};
+pub use transport::{Device, Transport, TransportKind};
 pub use verdict::{Judge, Outcome, Verdict};

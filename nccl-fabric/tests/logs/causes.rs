@@ -402,6 +402,14 @@ fn an_echo_alone_is_a_failure_with_no_invented_cause() {
     assert!(found.failed && found.report.findings.is_empty());
     assert!(found.notes[0].contains("logs of all ranks"));
 
+    let stale = "a: Test NCCL failure common.cu:1 'internal error / GDR Copy is not available'";
+    assert!(read(stale).failed);
+    let at_exit = warn(
+        "spark-b",
+        "socketProgress: Connection closed by remote peer a<41233>",
+    );
+    assert!(!read(HEALTHY.to_owned() + &at_exit).failed);
+
     let unknown = read(warn("b", "Something new"));
     assert!(!unknown.failed && unknown.unexplained == ["b: Something new"]);
 }

@@ -222,6 +222,8 @@ fn text_with_nothing_recognisable_is_an_error() {
         "Dear all, my NCCL is slow.",
         "export NCCL_DEBUG=INFO",
         "1 2 3\n4 5 6",
+        "Using network cables",
+        "ssh: Connection reset by peer",
         "{\"a\": 1}",
         "12 3 float numbers here",
         "./all_gather_perf -b 1G",
@@ -231,6 +233,8 @@ fn text_with_nothing_recognisable_is_an_error() {
             "{text}"
         );
     }
+    let commas = b"1024 128 float none -1 20,00 0,05 0,03 0 20,00 0,05 0,03 0";
+    assert!(matches!(error(commas), ReadError::Garbled));
     assert!(matches!(error(b" \n"), ReadError::Empty));
     assert!(error(b"\x1f\x8b\x08").to_string().contains("zcat"));
     assert!(error(b"\x89PNG\r\n").to_string().contains("picture"));

@@ -41,7 +41,10 @@ struct Job<'a> {
 pub(super) fn diagnose(facts: &Facts, runs: &[Run]) -> Diagnosis {
     let finished = runs.iter().any(|run| !run.rows.is_empty());
     let copied = |f: &Fault| f.host.is_empty() && facts.of(f.kind).any(|o| !o.host.is_empty());
-    let counts = |fault: &&Fault| !(fault.retrying && finished || copied(fault));
+    // Ranks close their connections when a sweep has ended, too.
+    let ended = runs.iter().any(|run| run.avg_busbw.is_some());
+    let over = |fault: &Fault| fault.retrying && finished || fault.kind == Kind::Echo && ended;
+    let counts = |fault: &&Fault| !over(fault) && !copied(fault);
     let logged = facts.hosts.values().map(|host| host.ranks);
     let mut job = Job {
         facts,
