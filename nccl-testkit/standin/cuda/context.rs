@@ -1,6 +1,6 @@
 //! Contexts, and their sticky errors.
 
-use std::cell::RefCell;
+use std::cell::{Cell, RefCell};
 use std::collections::BTreeMap;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::SeqCst};
 use std::sync::{Arc, Mutex, OnceLock, Weak};
@@ -27,6 +27,9 @@ const FLAGS: i32 = -2;
 static CONTEXTS: Table<Context> = Table::new();
 
 thread_local! {
+    // No destructor, so that another thread-local's destructor can still bind a context.
+    static CURRENT: Cell<usize> = const { Cell::new(0) };
+    /// The contexts beneath the current one.
     static STACK: RefCell<Vec<usize>> = const { RefCell::new(Vec::new()) };
 }
 
@@ -55,7 +58,7 @@ impl Context {
     }
 
     pub fn current() -> Result<Arc<Self>, Code> {
-        CONTEXTS.get(current_handle()).ok_or(INVALID_CONTEXT)
+        CONTEXTS.get(CURRENT.get()).ok_or(INVALID_CONTEXT)
     }
 
     /// What the CUDA runtime, and so NCCL, would use on this thread.
@@ -95,12 +98,9 @@ impl Context {
     }
 }
 
-fn current_handle() -> usize {
-    STACK
-        .try_with(|stack| stack.borrow().last().copied())
-        .ok()
-        .flatten()
-        .unwrap_or(0)
+fn pop() {
+    let beneath = STACK.try_with(|stack| stack.borrow_mut().pop());
+    CURRENT.set(beneath.ok().flatten().unwrap_or(0));
 }
 
 fn set_option(key: i32, value: usize) -> Status {
@@ -156,40 +156,39 @@ extern "C" fn cuCtxDestroy_v2(handle: usize) -> Status {
     let context = CONTEXTS.remove(handle).ok_or(INVALID_CONTEXT)?;
     context.drain();
     context.streams().iter().for_each(|stream| stream.close());
-    let _ = STACK.try_with(|stack| stack.borrow_mut().retain(|&entry| entry != handle));
+    if CURRENT.get() == handle {
+        pop();
+    }
     Ok(())
 }
 
 #[unsafe(no_mangle)]
 extern "C" fn cuCtxGetCurrent(out: Out<usize>) -> Status {
-    out.give(current_handle())
+    out.give(CURRENT.get())
 }
 
 #[unsafe(no_mangle)]
 extern "C" fn cuCtxSetCurrent(handle: usize) -> Status {
-    let _ = STACK.try_with(|stack| stack.borrow_mut().pop());
-    if handle == 0 {
-        Ok(())
-    } else {
-        cuCtxPushCurrent_v2(handle)
+    if handle != 0 {
+        CONTEXTS.get(handle).ok_or(INVALID_CONTEXT)?;
     }
+    CURRENT.set(handle);
+    Ok(())
 }
 
 #[unsafe(no_mangle)]
 extern "C" fn cuCtxPushCurrent_v2(handle: usize) -> Status {
     CONTEXTS.get(handle).ok_or(INVALID_CONTEXT)?;
+    let beneath = CURRENT.replace(handle);
     STACK
-        .try_with(|stack| stack.borrow_mut().push(handle))
+        .try_with(|stack| stack.borrow_mut().push(beneath))
         .or(Err(INVALID_CONTEXT))
 }
 
 #[unsafe(no_mangle)]
 extern "C" fn cuCtxPopCurrent_v2(out: Out<usize>) -> Status {
-    let popped = STACK
-        .try_with(|stack| stack.borrow_mut().pop())
-        .ok()
-        .flatten();
-    out.set_if_wanted(popped.ok_or(INVALID_CONTEXT)?);
+    out.set_if_wanted(Context::current()?.handle);
+    pop();
     Ok(())
 }
 

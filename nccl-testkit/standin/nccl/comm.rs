@@ -21,6 +21,8 @@ pub struct State {
     /// The outcome of the last non-blocking call, if not success.
     pub error: Option<Code>,
     pub initialized: bool,
+    /// Each rank's device, by its index on that rank's host.
+    pub devices: Vec<u64>,
     pub finalized: bool,
     pub suspended: bool,
     /// The connections made so far: a kind and a peer.

@@ -1,12 +1,13 @@
 //! The thread's group. Every call that involves peers joins it, and runs when the outermost one ends.
 
 use std::cell::RefCell;
+use std::mem::ManuallyDrop;
 use std::sync::Arc;
 
 use super::comm::{Comm, Entered};
 use super::config::Header;
 use super::launch::{self, Task};
-use super::{IN_PROGRESS, INTERNAL_ERROR, INVALID_USAGE, invalid, log, warn};
+use super::{IN_PROGRESS, INVALID_USAGE, invalid, log, warn};
 use crate::ffi::{Code, In, Out, Status, spawn};
 
 /// How a job relates to its communicator's handle.
@@ -35,13 +36,12 @@ struct Group {
 }
 
 thread_local! {
-    static GROUP: RefCell<Group> = RefCell::default();
+    // Never dropped, so that another thread-local's destructor can still free a communicator.
+    static GROUP: RefCell<ManuallyDrop<Group>> = RefCell::default();
 }
 
 pub fn is_open() -> bool {
-    GROUP
-        .try_with(|group| group.borrow().depth > 0)
-        .unwrap_or(false)
+    GROUP.with_borrow(|group| group.depth > 0)
 }
 
 pub fn add_job(comm: &Arc<Comm>, role: Role, run: impl FnOnce() -> Status + Send + 'static) {
@@ -59,10 +59,7 @@ pub fn add_task(task: Task) {
 
 /// Runs `call` inside a group. Its failure also fails the enclosing group.
 pub fn within(call: impl FnOnce() -> Status) -> Status {
-    // Only a thread that is ending has lost its group.
-    GROUP
-        .try_with(|group| group.borrow_mut().depth += 1)
-        .or(Err(INTERNAL_ERROR))?;
+    ncclGroupStart()?;
     let status = call();
     GROUP.with_borrow_mut(|group| group.error = group.error.or(status.err()));
     status.and(ncclGroupEnd())
@@ -129,7 +126,7 @@ impl Group {
 fn leave() -> Result<Option<Group>, Code> {
     let group = GROUP.with_borrow_mut(|group| {
         group.depth = group.depth.checked_sub(1)?;
-        Some((group.depth == 0).then(|| std::mem::take(group)))
+        Some((group.depth == 0).then(|| std::mem::take(&mut **group)))
     });
     let group = group.ok_or_else(|| warn(INVALID_USAGE, "ncclGroupEnd: not in a group call."))?;
     group

@@ -91,7 +91,10 @@ fn establish(comm: &Comm, function: &str, rank: usize, peers: Vec<Address>) -> S
             ));
         }
     }
-    comm.update(|state| state.initialized = true);
+    comm.update(|state| {
+        state.initialized = true;
+        state.devices = all.iter().map(|words| words[1] - 1).collect();
+    });
     if var("NCCL_RUNTIME_CONNECT").as_deref() == Some("0") {
         launch::connect_rings(comm);
     }

@@ -29,17 +29,15 @@ impl Drop for Captured {
 }
 
 fn log_path(comm: &Comm, from: usize, to: usize) {
-    let (network, device) = (
-        comm.config.network().unwrap_or_default(),
-        comm.context.device,
-    );
+    let network = comm.config.network().unwrap_or_default();
+    let [source, target] = [from, to].map(|rank| lock(&comm.state).devices[rank]);
     let side = if from == comm.rank() {
         "send"
     } else {
         "receive"
     };
     log::info(&format!(
-        "Channel 00/0 : {from}[{device}] -> {to}[{device}] [{side}] via NET/{network}/0"
+        "Channel 00/0 : {from}[{source}] -> {to}[{target}] [{side}] via NET/{network}/0"
     ));
 }
 

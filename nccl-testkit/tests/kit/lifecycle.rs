@@ -307,11 +307,37 @@ fn the_log_names_the_version_the_network_and_the_paths() {
     for line in [
         "NCCL version 2.32.7",
         "Using network Socket",
-        "Channel 00/0 : 0[0] -> 1[0] [send] via NET/Socket/0",
+        "Channel 00/0 : 0[0] -> 1[1] [send] via NET/Socket/0",
     ] {
         assert!(
             log.contains(&format!(" [0] NCCL INFO {line}")),
             "no {line} in\n{log}"
         );
     }
+}
+
+#[test]
+fn a_thread_local_can_free_its_communicator_as_the_thread_ends() {
+    struct Owner(Member);
+    impl Drop for Owner {
+        fn drop(&mut self) {
+            self.0.stream.synchronize().unwrap();
+            ok!(ncclGroupStart());
+            ok!(ncclCommAbort(self.0.comm()));
+            ok!(ncclGroupEnd());
+        }
+    }
+    thread_local!(static OWNER: std::cell::OnceCell<Owner> = const { std::cell::OnceCell::new() });
+    alone(&[], || {
+        let own = || {
+            OWNER.with(|owner| {
+                owner
+                    .get_or_init(|| Owner(Member::init(0, 1, unique_id())))
+                    .0
+                    .sum(1.0)
+            })
+        };
+        assert_eq!(std::thread::spawn(own).join().unwrap(), 1.0);
+        assert_eq!(counts().unwrap().communicators, 0);
+    });
 }
