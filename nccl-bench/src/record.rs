@@ -82,6 +82,14 @@ pub struct Line {
 }
 
 impl Line {
+    /// Measurements that found wrong data, counted once for each thread that did.
+    pub fn failed_threads(&self) -> u64 {
+        self.timings
+            .iter()
+            .map(|timing| timing.failed_threads)
+            .sum()
+    }
+
     /// The row with its measurements.
     pub fn row(&self) -> Row {
         let mut row = self.planned.clone();

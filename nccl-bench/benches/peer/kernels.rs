@@ -58,10 +58,8 @@ pub fn compare(bytes: u64) -> Result<bool> {
         let fill = rate(&mut || Ok(unsafe { kernels.fill(regions) }?))?;
         let check = rate(&mut || {
             // SAFETY: as above.
-            ensure!(
-                unsafe { kernels.check(&regions) }?.is_empty(),
-                "{name} does not pass its own check"
-            );
+            let mismatches = unsafe { kernels.check(&regions) }?;
+            ensure!(mismatches.is_empty(), "{name} does not pass its own check");
             Ok(())
         })?;
         rates.push((name, [fill, check]));

@@ -95,7 +95,11 @@ impl Writer {
             ("nccl_version", header.version.code().to_string()),
             ("config", config(options, header)),
         ]);
-        self.append(&format!("{{{fields},\"results\":["), "")
+        let rehearsal = header
+            .rehearsal
+            .map(|reason| format!(",\"rehearsal\":{}", string(reason)))
+            .unwrap_or_default();
+        self.append(&format!("{{{fields}{rehearsal},\"results\":["), "")
     }
 
     /// Adds a row.

@@ -16,6 +16,7 @@ use super::team::Team;
 use super::timing::{self, Lap};
 use crate::plan::{Average, Case, Flags, Plan};
 use crate::record::{Iterations, Line, Timing};
+use crate::render::Output;
 
 /// Below this size an untimed operation comes just before the clock starts. It warms the host's
 /// caches, and lines the ranks up more closely than a barrier over TCP can.
@@ -38,7 +39,7 @@ struct Laps(Vec<Vec<Option<Lap>>>);
 
 impl Bench<'_> {
     /// The untimed operations that precede a pass over the sizes.
-    pub fn warm_up(&mut self, case: Case, announce: impl Fn(u64)) -> Result<()> {
+    pub fn warm_up(&mut self, case: Case, output: Option<&Output>) -> Result<()> {
         let flags = &self.plan.options.flags;
         self.team.barrier()?;
         // A measurement starts with an untimed operation anyway, which is enough for a median.
@@ -48,7 +49,7 @@ impl Bench<'_> {
             .warm_up()
             .filter(|&bytes| bytes < SMALL || !flags.adaptive)
         {
-            announce(bytes);
+            output.inspect(|output| output.announce("warming up at", bytes));
             let tasks = self.crew.tasks(self.plan, case, bytes, false);
             self.allow(bytes, flags.warmup_iters.into());
             (0..flags.warmup_iters.into())

@@ -6,6 +6,7 @@ mod connect;
 mod crew;
 mod deadline;
 mod diagnosis;
+mod failure;
 mod layout;
 mod log;
 mod measure;

@@ -1,19 +1,16 @@
-//! The life of one process: joining the job, and ending it together when anything fails.
+//! The start of one process: its environment, its library and its job.
 
 use std::hash::{DefaultHasher, Hash, Hasher};
-use std::io::Write;
-use std::time::{Duration, Instant};
 
 use anyhow::Result;
-use nccl::job::{Job, JobError, PeerState};
-use nccl_fabric::render_findings;
+use nccl::job::Job;
 use nccl_fabric::results::ranks_alone;
 use nccl_sys::Library;
 
 use super::diagnosis::Observer;
 use super::session::Session;
-use super::{alone, connect, deadline};
-use crate::exit::{self, Exit};
+use super::{alone, connect, deadline, failure};
+use crate::exit::Exit;
 use crate::launch;
 use crate::plan::Options;
 use crate::render::Output;
@@ -25,9 +22,6 @@ const SHARING: [(&str, &str); 3] = [
     ("NCCL_MAX_CTAS", "8"),
     ("CUDA_DEVICE_MAX_CONNECTIONS", "32"),
 ];
-
-/// News from a running process takes less than this.
-const LATE: Duration = Duration::from_millis(1500);
 
 /// Runs this process's part of a job of `processes`.
 ///
@@ -53,72 +47,34 @@ pub unsafe fn run(options: &Options, processes: usize) -> Result<Exit> {
             unsafe { std::env::set_var(name, value) };
         }
     }
+    let has_peers = processes * options.ranks_per_process() > 1;
     // SAFETY: the caller's promise. This starts the first thread.
-    let mut observer =
-        (processes * options.ranks_per_process() > 1).then(|| unsafe { Observer::start() });
+    let mut observer = has_peers.then(|| unsafe { Observer::start() });
 
     let library = load(options)?;
     let job = join(options, library)?;
     let _watch = launch::watch(&job)?;
-    let fail = |error: &anyhow::Error| fail(&job, error);
+    // It outlives the session, so that a failure is reported before a teardown that may wait for other ranks.
+    let mut rig = None;
     let session = Session {
         options,
         job: &job,
         library,
         observer: observer.as_mut(),
-        fail: &fail,
     };
-    let error = match deadline::minding_silence(&job, &options.flags, || session.run(stdout)) {
-        Ok(exit) => return Ok(exit),
-        Err(error) => error,
-    };
-
-    // What another rank did first is the cause; this rank's own error is its echo.
-    fail(&error);
-    let cause = job
-        .fault()
-        .filter(|fault| !fault.ranks().contains(&job.rank()) || is_echo(&error));
-    let error = cause.map_or(error, Into::into);
-    let exit = exit::report(&error);
-    if options.alias.is_some() && options.prints_text() {
-        announce_failure(&job, exit, &error);
-    }
-    // A rank that has stopped, or a rehearsal, says nothing about the fabric.
-    let all_answer = (0..processes)
-        .all(|rank| !matches!(job.peer(rank), PeerState::Alive { silent } if silent > LATE));
-    let is_about_fabric = matches!(exit, Exit::Nccl | Exit::Deadline)
-        && all_answer
-        && !launch_args.share_gpu
-        && !library.is_stand_in();
-    let is_witness = job.rank() == 0 || (exit == Exit::Nccl && !is_echo(&error));
-    if let Some(observer) = &observer {
-        // This also lets the user's own log lines out before the process ends.
-        let findings = observer.suspects(job.rank() == 0);
-        if is_about_fabric && is_witness && !findings.is_empty() {
-            let _ =
-                std::io::stderr().write_all(format!("\n{}", render_findings(&findings)).as_bytes());
-        }
-    }
-    Ok(exit)
-}
-
-/// Tells the other processes of `error`. A lost peer's own report, with its status, goes first.
-fn fail(job: &Job, error: &anyhow::Error) {
-    let start = Instant::now();
-    while matches!(error.downcast_ref(), Some(nccl::Error::PeerLost { .. }))
-        && job.fault().is_none()
-        && start.elapsed() < LATE
-    {
-        std::thread::sleep(Duration::from_millis(10));
-    }
-    job.fail(exit::status(error) as u8, &format!("{error:#}"));
-}
-
-fn is_echo(error: &anyhow::Error) -> bool {
-    matches!(
-        error.downcast_ref(),
-        Some(nccl::Error::PeerLost { .. } | nccl::Error::Aborted { .. })
-    ) || matches!(error.downcast_ref(), Some(JobError::Failed { .. }))
+    let outcome =
+        deadline::minding_silence(&job, &options.flags, || session.run(&stdout, &mut rig));
+    let is_rehearsal = launch_args.share_gpu || library.is_stand_in();
+    Ok(outcome.unwrap_or_else(|error| {
+        failure::report(
+            error,
+            options,
+            &job,
+            observer.as_ref(),
+            is_rehearsal,
+            &stdout,
+        )
+    }))
 }
 
 /// Loads NCCL and starts the driver, side by side: each takes a noticeable time.
@@ -169,24 +125,4 @@ fn join(options: &Options, library: &Library) -> Result<Job> {
         builder = builder.timeout(limit);
     }
     Ok(builder.join()?)
-}
-
-/// The lines by which programs that read nccl-tests' output recognise a failure.
-fn announce_failure(job: &Job, exit: Exit, error: &anyhow::Error) {
-    let kind = match exit {
-        Exit::Cuda => "CUDA failure",
-        Exit::Nccl => "NCCL failure",
-        Exit::Deadline => "timeout",
-        _ => return,
-    };
-    let member = &job.members()[job.rank()];
-    let (host, pid, error) = (
-        &member.host,
-        member.pid,
-        format!("{error:#}").replace('\n', " "),
-    );
-    let text = format!(
-        "{host}: Test {kind} nccl-bench '{error}'\n .. {host} pid {pid}: Test failure nccl-bench\n"
-    );
-    let _ = std::io::stdout().write_all(text.as_bytes());
 }

@@ -3,19 +3,17 @@
 use std::fs::File;
 
 use anyhow::Result;
-use nccl::Communicator;
 use nccl::job::Job;
 use nccl_fabric::results::{Judge, Outcome, Profile, Report};
 use nccl_fabric::{Severity, Topology};
 use nccl_sys::Library;
 
-use super::crew::{Crew, Gpu};
 use super::diagnosis::{self, Observer};
-use super::measure::Bench;
 use super::site::Site;
-use super::team::{self, Team};
-use super::worker::Harvest;
-use super::{connect, deadline};
+
+use super::connect::{self, Rig};
+use super::worker::{Harvest, Work};
+use super::{deadline, team};
 use crate::exit::{self, Exit};
 use crate::plan::{Groups, Options, Plan};
 use crate::record::{Header, local_time};
@@ -28,17 +26,15 @@ pub struct Session<'a> {
     pub library: &'static Library,
     /// Absent when the job has one rank.
     pub observer: Option<&'a mut Observer>,
-    /// Tells the other processes of an error. Call it before any teardown, which may wait for them.
-    pub fail: &'a (dyn Fn(&anyhow::Error) + Sync),
 }
 
 impl Session<'_> {
-    /// Runs the sweep. Every process returns the same status.
-    pub fn run(mut self, stdout: File) -> Result<Exit> {
+    /// Runs the sweep. Every process returns the same status. `rig` receives what must be torn down.
+    pub fn run(mut self, stdout: &File, rig: &mut Option<Rig>) -> Result<Exit> {
         let (options, job, started) = (self.options, self.job, local_time());
         let patience = deadline::for_start(&options.flags);
         let mut output = (job.rank() == 0)
-            .then(|| Output::open(options, &stdout))
+            .then(|| Output::open(options, stdout))
             .transpose()?;
         let groups = Groups::new(options, job.world_size());
         let site = Site::survey(options, job, &groups)?;
@@ -47,7 +43,7 @@ impl Session<'_> {
         if let Some(observer) = &mut self.observer {
             observer.meet(job, &plan)?;
             if let Some(finding) = observer.impossible(&plan) {
-                let refusal = output.map(|_| Output::refuse(options, &stdout, finding));
+                let refusal = output.map(|_| Output::refuse(options, stdout, finding));
                 job.barrier(patience)?;
                 return refusal.unwrap_or(Ok(Exit::Failed));
             }
@@ -71,84 +67,40 @@ impl Session<'_> {
             .iter_mut()
             .try_for_each(|output| output.start(&plan, &header))?;
 
-        let mut rig = connect::Rig::build(job, self.library, &site.contexts, &groups, &plan)?;
-        let mut finish = || {
-            let mut harvest = self.measure(
-                &plan,
-                &mut rig.gpus,
-                &rig.comms,
-                site.seed(),
-                output.as_mut(),
-            )?;
-            harvest.footer.memory = rig.memory_used(job, &options.flags)?;
-            harvest.footer.last_error = connect::last_error(self.library);
-            let report = self.conclude(&plan, &header, &harvest)?;
-            output.iter_mut().try_for_each(|output| {
-                output.finish(&plan, &harvest.lines, &harvest.footer, &report)
-            })?;
-            // No rank ends before the report is out: a launcher kills the rest when one fails.
-            let exit = job.broadcast(0, &[status(options, &report) as u8], None)?;
-            Ok(exit::from_code(exit[0]))
+        let rig = rig.insert(Rig::build(
+            job,
+            self.library,
+            &site.contexts,
+            &groups,
+            &plan,
+        )?);
+        let uncabled = self
+            .observer
+            .as_deref()
+            .map(Observer::uncabled)
+            .unwrap_or_default();
+        let work = Work {
+            job,
+            plan: &plan,
+            uncabled: &uncabled,
+            seed: site.seed(),
         };
-        finish().inspect_err(self.fail)
-    }
+        let mut harvest = work.run(rig, output.as_mut())?;
+        harvest.footer.memory = rig.memory_used(job, &options.flags)?;
+        harvest.footer.last_error = connect::last_error(self.library);
 
-    /// Runs the threads, and returns what the first one measured.
-    fn measure(
-        &self,
-        plan: &Plan,
-        gpus: &mut [Gpu],
-        comms: &[Communicator],
-        seed: u64,
-        mut output: Option<&mut Output>,
-    ) -> Result<Harvest> {
-        let flags = &self.options.flags;
-        let teams = Team::new(
-            self.job,
-            flags.nthreads as usize,
-            deadline::for_start(flags),
-        );
-        let crews = gpus
-            .chunks_mut(flags.ngpus as usize)
-            .zip(comms.chunks(flags.ngpus as usize));
-        let mut threads = teams.into_iter().zip(crews);
-        let (fail, uncabled) = (
-            self.fail,
-            self.observer
-                .as_ref()
-                .map(|observer| observer.uncabled())
-                .unwrap_or_default(),
-        );
-        let work = |(team, (gpus, comms)): (Team, (&mut [Gpu], &[Communicator])),
-                    mut output: Option<&mut Output>| {
-            let (mut harvest, mut seed) = (Harvest::default(), seed);
-            let mut bench = Bench {
-                team: &team,
-                crew: Crew::new(gpus, comms),
-                plan,
-                seed: &mut seed,
-            };
-            let mut outcome = harvest.sweep(&mut bench, output.as_deref_mut());
-            if flags.pairs && outcome.is_ok() {
-                outcome = measure_pairs(bench, &uncabled, &mut harvest, output.as_deref());
-            }
-            if let Err(error) = &outcome {
-                fail(error);
-                team.give_up(exit::status(error) as u8, &format!("{error:#}"));
-            }
-            outcome.map(|()| harvest)
+        let report = self.conclude(&plan, &header, &harvest)?;
+        let written =
+            output.map(|mut output| output.finish(&plan, &harvest.lines, &harvest.footer, &report));
+        let exit = match written {
+            Some(Err(error)) => exit::report(&error),
+            _ => status(options, &report),
         };
-        std::thread::scope(|scope| {
-            let first = threads.next().expect("there is at least one thread");
-            let others: Vec<_> = threads
-                .map(|thread| scope.spawn(|| work(thread, None)))
-                .collect();
-            let harvest = work(first, output.take());
-            for other in others {
-                connect::joined(other)?;
-            }
-            harvest
-        })
+        // No rank ends before the report is out: a launcher kills the rest when one fails.
+        match job.broadcast(0, &[exit as u8], None) {
+            Err(_) if job.rank() == 0 => Ok(exit),
+            heard => Ok(exit::from_code(heard?[0])),
+        }
     }
 
     /// Judges the run. Only the first process's report has the rows.
@@ -177,6 +129,12 @@ impl Session<'_> {
             .findings
             .extend(judge.topology(report.topology).judge(&mut run));
 
+        if is_advice(self.options) && run.verdict.result == Outcome::Fail && !run.has_wrong_data() {
+            run.verdict
+                .notes
+                .push("This is advice: add --profile to make it set the exit status.".into());
+        }
+
         let is_short = matches!(run.verdict.result, Outcome::Fail | Outcome::Inconclusive)
             || self.options.variables.accepts(run.avg_busbw) == Some(false)
             || report
@@ -197,43 +155,16 @@ impl Session<'_> {
     }
 }
 
-/// Measures each cabled pair while the other ranks wait. Each process has one rank.
-fn measure_pairs(
-    whole: Bench,
-    uncabled: &[(usize, usize)],
-    harvest: &mut Harvest,
-    output: Option<&Output>,
-) -> Result<()> {
-    let Bench {
-        team,
-        crew,
-        plan,
-        seed,
-    } = whole;
-    let (pair_plan, world) = (plan.for_pair()?, &crew.comms[0]);
-    crew.set_timeout(deadline::for_start(&plan.options.flags));
-    let pairs = (0..plan.ranks).flat_map(|a| (a + 1..plan.ranks).map(move |b| (a, b)));
-    for (a, b) in pairs.filter(|pair| !uncabled.contains(pair)) {
-        let comm = world.split([a, b].contains(&world.rank()).then_some(0), 0)?;
-        let gpus = &mut crew.gpus[..usize::from(comm.is_some())];
-        let mut bench = Bench {
-            team,
-            crew: Crew::new(gpus, comm.as_slice()),
-            plan: &pair_plan,
-            seed,
-        };
-        harvest.pair(&mut bench, pair_plan.cases[0], [a, b], output)?;
-    }
-    Ok(())
+/// Under an nccl-tests name, only what fails there fails here, unless a threshold was asked for.
+fn is_advice(options: &Options) -> bool {
+    options.alias.is_some() && options.flags.profile.is_none() && options.flags.min_busbw.is_none()
 }
 
-/// Under an nccl-tests name, only what fails there fails here, and thresholds that were asked for.
 fn status(options: &Options, report: &Report) -> Exit {
-    let (flags, run) = (&options.flags, &report.runs[0]);
-    let is_advice = options.alias.is_some() && flags.profile.is_none() && flags.min_busbw.is_none();
+    let run = &report.runs[0];
     if run.has_wrong_data() || options.variables.accepts(run.avg_busbw) == Some(false) {
         Exit::Missed
-    } else if is_advice {
+    } else if is_advice(options) {
         Exit::Fine
     } else if report.has_failed_run() {
         Exit::Missed
@@ -241,5 +172,61 @@ fn status(options: &Options, report: &Report) -> Exit {
         Exit::Failed
     } else {
         Exit::Fine
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use clap::{Args, FromArgMatches};
+    use nccl_fabric::results::{Collective, Run};
+    use nccl_fabric::{Finding, FindingId};
+
+    use super::*;
+    use crate::plan::Flags;
+
+    fn status_of(alias: Option<&str>, args: &[&str], result: Outcome, severity: Severity) -> Exit {
+        let matches = Flags::augment_args(clap::Command::new("x").no_binary_name(true))
+            .get_matches_from(args);
+        let flags = Flags::from_arg_matches(&matches).unwrap();
+        let (mut report, mut run) = (Report::new(), Run::new(Collective::AllGather, 2));
+        run.verdict.result = result;
+        report.runs.push(run);
+        report
+            .findings
+            .push(Finding::new(FindingId::MtuLow, severity, "", "", ""));
+        status(
+            &Options::new(Collective::AllGather, alias.map(Into::into), flags).unwrap(),
+            &report,
+        )
+    }
+
+    #[test]
+    fn the_verdict_sets_the_status_unless_it_is_advice() {
+        let alias = Some("all_gather_perf");
+        assert_eq!(
+            status_of(None, &[], Outcome::Fail, Severity::Error),
+            Exit::Missed
+        );
+        assert_eq!(
+            status_of(None, &[], Outcome::Pass, Severity::Error),
+            Exit::Failed
+        );
+        assert_eq!(
+            status_of(None, &[], Outcome::Inconclusive, Severity::Warning),
+            Exit::Fine
+        );
+        assert_eq!(
+            status_of(alias, &[], Outcome::Fail, Severity::Error),
+            Exit::Fine
+        );
+        assert_eq!(
+            status_of(
+                alias,
+                &["--profile", "spark"],
+                Outcome::Fail,
+                Severity::Note
+            ),
+            Exit::Missed
+        );
     }
 }

@@ -161,6 +161,7 @@ fn dash_j_has_nccl_tests_layout_and_no_secrets() {
     let document: Value = serde_json::from_str(&text).unwrap();
     let expected = [
         ("/version", json!(3)),
+        ("/rehearsal", json!("stand-in library")),
         ("/config/step_bytes", json!(1 << 20)),
         ("/config/per_iter_timing", json!("true")),
         ("/config/devices/1/rank", json!(1)),

@@ -146,3 +146,13 @@ fn an_interrupted_endless_run_leaves_a_whole_json_file() {
         1024
     );
 }
+
+#[test]
+fn a_failed_job_still_prints_one_json_document() {
+    let mut command = bench(&format!("{SMALL} --np 2 --json"));
+    let report = expect(3, command.env("NCCL_TESTKIT_FAULT", "fail,rank=1")).report();
+    assert_eq!(
+        (report.runs.len(), report.extra["error"]["status"].as_u64()),
+        (0, Some(3))
+    );
+}

@@ -93,7 +93,7 @@ fn a_long_plan_is_shown_in_part() {
 fn a_closed_pipe_is_no_panic() {
     for args in [
         "all-reduce --dry-run",
-        "all-reduce -b 8 -e 8",
+        "all-reduce -b 8 -e 8 --np 2",
         "completions bash",
     ] {
         let (reader, writer) = std::io::pipe().unwrap();
