@@ -2,7 +2,7 @@
 //!
 //! `LOG_MB=1000 cargo bench -p nccl-fabric --bench logs [-- logs/CASE]`
 //!
-//! Each figure is the best of five runs of a process of its own, with the file in the page cache.
+//! Each figure is the best of three runs of a process of its own, with the file in the page cache.
 //! grep writes to a pipe: writing to `/dev/null`, it would stop at the first match.
 
 use std::error::Error;
@@ -209,7 +209,7 @@ fn measure(name: &str, piece: Piece, bytes: usize) -> Result<()> {
     out.write_all(FAULT.as_bytes())?;
     out.flush()?;
     let [mut grep, mut ours] = [(); 2].map(|()| Best(f64::MAX, f64::MAX, String::new()));
-    for _ in 0..5 {
+    for _ in 0..3 {
         grep.run(
             Command::new("grep")
                 .args(["-c", "NCCL"])

@@ -118,3 +118,49 @@ fn a_closed_pipe_leaves_the_status_alone() {
     let output = child.wait_with_output().unwrap();
     assert_eq!((output.status.code(), output.stderr), (Some(1), Vec::new()));
 }
+
+#[test]
+fn a_sweep_reads_back_from_its_text_and_from_its_json() {
+    let folder = Folder::with(&[]);
+    for flags in [&["-I", "1", "-S", "1"][..], &["--json"]] {
+        let mut sweep = folder.command(&[
+            "reduce-scatter",
+            "-b",
+            "1K",
+            "-e",
+            "16K",
+            "-f",
+            "4",
+            "-n",
+            "3",
+            "-g",
+            "2",
+        ]);
+        let output = sweep
+            .args(flags)
+            .envs(nccl_testkit::env().unwrap())
+            .output()
+            .unwrap();
+        assert!(output.status.success(), "{output:?}");
+        let ran = folder.pipe(
+            &["explain", "-", "--json"],
+            &String::from_utf8(output.stdout).unwrap(),
+        );
+        let document: Value = serde_json::from_str(&ran.out).unwrap();
+        let [run] = &document["runs"].as_array().unwrap()[..] else {
+            panic!("{ran:?}")
+        };
+        assert_eq!(
+            (ran.status, &run["collective"], &run["ranks"]),
+            (0, &json!("reduce-scatter"), &json!(2))
+        );
+        assert_eq!(
+            (
+                &run["rows"][2]["size"],
+                &run["rows"][2]["in_place"]["wrong"]
+            ),
+            (&json!(16384), &json!(0))
+        );
+        assert!(run["rehearsal"].is_string(), "{ran:?}");
+    }
+}

@@ -193,7 +193,7 @@ fn message_matters(before: &[u8], after: &[u8], seen: &mut Seen, sink: &impl Sin
         true => shape(&line[line.len() - 8..], shape(&line[5..13], seed)),
         false => shape(line, seed),
     };
-    seen.admit(hash) && (!line.starts_with(b" WARN ") || sink.wants_warning(line))
+    seen.admit(hash) && (!line.starts_with(b" WARN ") || sink.wants_warning(&line[6..]))
 }
 
 fn is_about_communicator(message: &[u8]) -> bool {
