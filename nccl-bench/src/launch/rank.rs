@@ -79,7 +79,7 @@ pub fn watch(job: &Job) -> anyhow::Result<Watch> {
             {
                 let exit = exit::status(&fault.clone().into());
                 job.fail(exit as u8, &fault.to_string());
-                say(format!("rank {}: {fault}", job.rank()));
+                say(fault);
                 exit_now(exit as i32);
             }
         }
