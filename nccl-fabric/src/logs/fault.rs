@@ -41,6 +41,8 @@ const PHRASES: &[(Kind, &[&str])] = &[
             "GDRCOPY",
             "GDR Copy",
             "libgdrapi",
+            // 2.32 prints this when RDMA is turned off.
+            "lib wrapper not initialized",
             "dlvsym failed",
             "Could not find:",
             "GIN/Plugin",
@@ -121,6 +123,8 @@ const PHRASES: &[(Kind, &[&str])] = &[
             "Mismatched NCCL version",
             "Mismatched NCCL git version",
             "NCCL version mismatch",
+            // Two releases fail like this in the bootstrap, before they compare versions.
+            "Message truncated : received",
         ],
     ),
     (
@@ -139,7 +143,7 @@ const PHRASES: &[(Kind, &[&str])] = &[
             "Failed to CUDA host alloc",
         ],
     ),
-    (Kind::Truncated, &["essage truncated : rec"]),
+    (Kind::Truncated, &["message truncated : receiving"]),
     (Kind::InvalidValue, &["Invalid value "]),
     (
         Kind::PortError,

@@ -174,7 +174,9 @@ impl Judge {
         verdict.profile = Some(profile);
         let mut note = |text: String| verdict.notes.push(text);
         if profile == Profile::None {
-            if self.profile.is_none() && run.members.is_empty() {
+            if self.profile.is_none() && run.ranks == Some(1) {
+                note("No threshold applies to one rank, which sends nothing.".to_owned());
+            } else if self.profile.is_none() && run.members.is_empty() {
                 note(
                     "No threshold applies: the default profile is spark only when every rank is \
                      shown to be a GB10 on a host of its own, and the GPUs are not shown. For DGX \

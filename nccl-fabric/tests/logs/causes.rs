@@ -347,6 +347,10 @@ fn faults_of_a_host() {
         &["version-mismatch"],
     );
     gives(
+        warn("a", "Message truncated : received 176 bytes instead of 172"),
+        &["version-mismatch"],
+    );
+    gives(
         info("a", &[&nodes(1)]) + &info("b", &[&nodes(1)]),
         &["ranks-alone"],
     );
@@ -433,7 +437,7 @@ fn healthy_clusters_give_no_warning() {
         ) + &warn(
             host,
             "RMA/Socket : rma_socket requires GDRCopy; and GDR Copy is not available",
-        )
+        ) + &warn(host, "lib wrapper not initialized.")
     };
     let bond = "NET/IB : Using [0]mlx5_bond_0:1/RoCE [RO]; OOB bond0:10.0.0.1<0>";
     let rerouted = "NET/IB: Subnet-aware routing: overriding dev 2 with dev 0";

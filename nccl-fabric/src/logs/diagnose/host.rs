@@ -84,6 +84,10 @@ fn versions(job: &mut Job) {
             "{} loads NCCL {} and {name} loads {version}.",
             known[0].0, known[0].1
         ),
+        (None, Some(fault)) if fault.text.contains("truncated") => format!(
+            "\"{}\". The ranks' start-up messages differ in length, as those of different releases do.",
+            fault.text
+        ),
         (None, Some(fault)) => format!("\"{}\".", fault.text),
         (None, None) => return,
     };
