@@ -56,7 +56,7 @@ fn race(
     calls: usize,
     rest: impl Fn() -> Result<()>,
 ) -> Result<Vec<(f64, u64)>> {
-    let mut samples = vec![(Vec::with_capacity(rounds), 0); contenders.len()];
+    let mut samples = vec![(Vec::new(), 0); contenders.len()];
     for round in 0..=rounds {
         for turn in 0..contenders.len() {
             let index = (turn + round) % contenders.len();
@@ -65,10 +65,10 @@ fn race(
             contenders[index].1(calls)?;
             // The first round warms up.
             if round > 0 {
+                samples[index].1 += ALLOCATIONS.get() - allocations;
                 samples[index]
                     .0
                     .push(start.elapsed().as_nanos() as f64 / calls as f64);
-                samples[index].1 += ALLOCATIONS.get() - allocations;
             }
         }
     }

@@ -56,12 +56,21 @@ pub(crate) fn bind(context: &CudaContext) -> Result<(), DriverError> {
     unsafe { sys::cuCtxSetCurrent(context.cu_ctx()) }.result()
 }
 
-/// Whether `stream`, whose context is current, is being captured into a graph.
+/// Whether `stream` is one of the default streams, which belong to whatever context is current.
+#[inline]
+pub(crate) fn is_default(stream: &CudaStream) -> bool {
+    stream.cu_stream().addr() <= 2
+}
+
+/// Whether `stream` is being captured into a graph.
 #[inline]
 pub(crate) fn is_capturing(stream: &CudaStream) -> Result<bool, DriverError> {
     let mut status = CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_NONE;
     // SAFETY: the stream is alive and `status` is writable.
-    unsafe { sys::cuStreamIsCapturing(stream.cu_stream(), &mut status) }.result()?;
+    let mut ask = || unsafe { sys::cuStreamIsCapturing(stream.cu_stream(), &mut status) }.result();
+    if is_default(stream) || ask().is_err() {
+        bind(stream.context()).and_then(|()| ask())?;
+    }
     Ok(status != CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_NONE)
 }
 

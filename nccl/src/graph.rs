@@ -183,7 +183,7 @@ impl Capture {
                 "this thread is already capturing a graph",
             ));
         }
-        if stream.cu_stream().addr() <= 2 {
+        if cuda::is_default(stream) {
             return Err(Error::invalid(
                 "capture",
                 "a default stream cannot be captured; use `new_stream`",

@@ -17,6 +17,7 @@ use crate::comm::Shared;
 use crate::cuda::{self, Backoff, lock};
 use crate::handle::{grouped, is_failure};
 use crate::library::{newer, outcome};
+use crate::memory::Claim;
 use crate::op::{Call, Form, ONE_SIDED, Target};
 use crate::watch::{Launch, Mark};
 use crate::{Communicator, Error, Operation, Result, graph};
@@ -96,7 +97,7 @@ fn lock_all(lanes: &mut [Lane<'_, '_>]) {
 fn prepare(lanes: &mut [Lane<'_, '_>]) -> Result<()> {
     let several = lanes.len() > 1;
     for lane in &mut *lanes {
-        lane.claim(several)
+        lane.claim()
             .map_err(|cause| Error::cuda(lane.name(), cause))?;
     }
     let group = if several {
@@ -283,7 +284,7 @@ impl<'a, 'op> Lane<'a, 'op> {
                 }
             }
         }
-        let capturing = cuda::bind(&shared.context).and_then(|()| cuda::is_capturing(self.stream));
+        let capturing = cuda::is_capturing(self.stream);
         self.capturing = capturing.map_err(|cause| Error::cuda(self.name(), cause))?;
         if self.capturing {
             graph::admit(self.comm, self.stream, self.calls)?;
@@ -319,10 +320,8 @@ impl<'a, 'op> Lane<'a, 'op> {
     }
 
     #[inline(always)]
-    fn claim(&mut self, rebind: bool) -> Result<(), DriverError> {
-        if rebind {
-            cuda::bind(&self.shared.context)?;
-        }
+    fn claim(&mut self) -> Result<(), DriverError> {
+        let mut bound = false;
         for call in &mut *self.calls {
             if let Some(region) = &mut call.input {
                 call.claims[0] = region.claim(self.stream, self.capturing)?;
@@ -330,8 +329,14 @@ impl<'a, 'op> Lane<'a, 'op> {
             if let Some(region) = &mut call.output {
                 call.claims[1] = region.claim(self.stream, self.capturing)?;
             }
+            bound |= call.claims.iter().any(Claim::has_event);
         }
-        Ok(())
+        // cudarc makes the context current when it waits for an event.
+        if bound {
+            Ok(())
+        } else {
+            cuda::bind(&self.shared.context)
+        }
     }
 
     fn begin(&mut self, group: u64) -> Result<()> {

@@ -42,6 +42,12 @@ pub(crate) struct Claim {
 }
 
 impl Claim {
+    #[inline]
+    pub(crate) fn has_event(&self) -> bool {
+        self.event.is_some()
+    }
+
+    #[inline]
     pub(crate) const fn at(address: u64) -> Self {
         Self {
             address,

@@ -32,9 +32,6 @@ const REPLAY: usize = SLOTS;
 const SEEN: u32 = 1;
 const MAX_CAPTURED: usize = 1 << 16;
 
-/// `CU_STREAM_WRITE_VALUE_NO_MEMORY_BARRIER`: no data is read on the strength of a mark.
-const NO_BARRIER: u32 = 1;
-
 /// One or more operations launched together, known by the first collective among them.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Launch {
@@ -172,12 +169,10 @@ impl Progress {
     fn write(&self, stream: &CudaStream, index: usize, value: u32) -> Result<(), DriverError> {
         let (stream, address) = (stream.cu_stream(), self.address + 4 * index as u64);
         // SAFETY: the word is ours, and is not freed before the stream has passed it.
-        match unsafe { sys::cuStreamWriteValue32_v2(stream, address, value, NO_BARRIER) } {
-            // SAFETY: as above.
-            CUresult::CUDA_ERROR_NOT_SUPPORTED => unsafe {
-                sys::cuMemsetD32Async(address, value, 1, stream)
-            },
-            status => status,
+        match unsafe { sys::cuStreamWriteValue32_v2(stream, address, value, 0) } {
+            CUresult::CUDA_SUCCESS => CUresult::CUDA_SUCCESS,
+            // SAFETY: as above. Not every GPU has stream writes, but all can fill.
+            _ => unsafe { sys::cuMemsetD32Async(address, value, 1, stream) },
         }
         .result()
     }

@@ -17,16 +17,27 @@ pub(crate) struct Recorder {
     slots: Box<[[AtomicU64; 4]; SLOTS]>,
     recorded: AtomicU64,
     entered: AtomicU64,
+    /// The watchdog keeps it, which spares each call a look at the real one.
+    clock: AtomicU64,
 }
 
 impl Recorder {
     pub(crate) fn new() -> Self {
         let slots = Box::new([const { [const { AtomicU64::new(0) }; 4] }; SLOTS]);
-        Self {
+        let [recorded, entered, clock] = [0; 3].map(AtomicU64::new);
+        let recorder = Self {
             slots,
-            recorded: AtomicU64::new(0),
-            entered: AtomicU64::new(0),
-        }
+            recorded,
+            entered,
+            clock,
+        };
+        recorder.tick();
+        recorder
+    }
+
+    pub(crate) fn tick(&self) {
+        let now = std::time::UNIX_EPOCH.elapsed().unwrap_or_default();
+        self.clock.store(now.as_millis() as u64, Relaxed);
     }
 
     /// Records an operation and returns its number. Only collectives advance the number, so that it
@@ -39,7 +50,12 @@ impl Recorder {
         );
         // A reader that sees any of the new words also sees that the slot's turn had come.
         fence(Release);
-        let words = [signature.0[0], signature.0[1], number, unix_ms()];
+        let words = [
+            signature.0[0],
+            signature.0[1],
+            number,
+            self.clock.load(Relaxed),
+        ];
         for (slot, word) in self.slots[index as usize % SLOTS].iter().zip(words) {
             slot.store(word, Relaxed);
         }
@@ -86,18 +102,6 @@ impl Recorder {
     }
 }
 
-/// The time to within a few milliseconds, at a fraction of the cost of an exact clock.
-#[inline]
-fn unix_ms() -> u64 {
-    let mut time = libc::timespec {
-        tv_sec: 0,
-        tv_nsec: 0,
-    };
-    // SAFETY: `time` is writable.
-    unsafe { libc::clock_gettime(libc::CLOCK_REALTIME_COARSE, &mut time) };
-    time.tv_sec as u64 * 1000 + time.tv_nsec as u64 / 1_000_000
-}
-
 /// What one rank did last, from [`Communicator::flight_record`](crate::Communicator::flight_record).
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[non_exhaustive]
@@ -135,7 +139,7 @@ pub struct RecordedOp {
     pub collective: bool,
     /// Such as `all_reduce f32[1000000]`.
     pub call: String,
-    /// When the host made the call, in milliseconds since 1970.
+    /// When the host made the call, in milliseconds since 1970, as of the watchdog's last tick.
     pub unix_ms: u64,
 }
 

@@ -121,6 +121,7 @@ impl Watchdog<'_> {
             elapsed = STOPPED;
         }
         self.ticked = Instant::now();
+        self.shared.recorder.tick();
         let activity = self.shared.progress.activity();
         if std::mem::replace(&mut self.activity, activity) == activity {
             self.unchanged += elapsed;
