@@ -12,6 +12,9 @@ const LENS: [usize; 5] = [777, 0, 20_001, 1, 4096];
 /// Values in a bucket that is split into two lanes even as FP8.
 const LARGE: usize = 2_200_000;
 
+/// From a rank's gradients to the whole average.
+type Step<'a> = Box<dyn FnMut(&Tensors) -> Outcome<Tensors> + 'a>;
+
 pub fn every_format(rig: &Rig) -> Outcome {
     formats(rig, Config::new())
 }
@@ -76,7 +79,7 @@ fn gradients(lens: &[usize], step: usize, rank: usize, ranks: usize) -> Tensors 
 fn steps(rig: &Rig, config: &Config, lens: &[usize], sharded: bool, count: usize) -> Outcome {
     let (rank, ranks, list) = (rig.comm.rank(), rig.comm.size(), parameters(lens));
     let mut simulation = Simulation::new(&list, config, sharded, ranks)?;
-    let mut exchange: Box<dyn FnMut(&Tensors) -> Outcome<Tensors>> = if sharded {
+    let mut exchange: Step = if sharded {
         let mut exchange = Gradients::sharded(&rig.comm, &rig.stream, &list, config)?;
         Box::new(move |mine| sharded_step(rig, &mut exchange, mine))
     } else {
