@@ -15,8 +15,8 @@ use crate::{Error, Result};
 /// [`Error::NoDriver`] where cudarc would panic, or the driver's own error.
 pub fn device_count() -> Result<usize> {
     // cudarc's own test exists only when it loads the driver itself, and an application may link it.
-    // SAFETY: this only tries to load NVIDIA's driver, which cudarc is about to do anyway.
     let load = |name| {
+        // SAFETY: this only tries to load NVIDIA's driver, which cudarc is about to do anyway.
         unsafe { libloading::Library::new(name) }
             .map(std::mem::forget)
             .is_ok()
