@@ -129,6 +129,22 @@ impl<'a> Plan<'a> {
         })
     }
 
+    /// Whether the operation itself sends between processes `a` and `b`, whatever NCCL's algorithm.
+    pub fn sends_directly(&self, a: usize, b: usize) -> bool {
+        let each = self.options.ranks_per_process();
+        let is_rooted_there = |case: &Case| {
+            case.root
+                .is_some_and(|root| [a, b].contains(&(root / each)))
+        };
+        match self.options.collective {
+            Collective::AllToAll => true,
+            Collective::AllToAllV => self.options.traffic.joins(a * each, b * each),
+            Collective::Gather | Collective::Scatter => self.cases.iter().any(is_rooted_there),
+            Collective::Hypercube => !self.cases.is_empty() && (a ^ b).is_power_of_two(),
+            _ => false,
+        }
+    }
+
     /// Why the table will be empty, if it will.
     pub fn skip_notice(&self) -> Option<String> {
         self.cases
@@ -223,4 +239,39 @@ fn cases(options: &Options, ranks: usize, fp8: bool) -> Result<Vec<Case>> {
         }
     }
     Ok(cases)
+}
+
+#[cfg(test)]
+mod tests {
+    use clap::{Args, FromArgMatches};
+
+    use super::*;
+    use crate::plan::Flags;
+
+    #[test]
+    fn only_some_operations_cross_a_ring_of_four() {
+        let matches = Flags::augment_args(clap::Command::new("x")).get_matches_from(["x"]);
+        let crossing = |a, b| {
+            let crosses = |&collective: &Collective| {
+                let options =
+                    Options::new(collective, None, Flags::from_arg_matches(&matches).unwrap())
+                        .unwrap();
+                Plan::new(&options, 4, u64::MAX, true)
+                    .unwrap()
+                    .sends_directly(a, b)
+            };
+            Vec::from_iter(
+                Collective::ALL
+                    .iter()
+                    .copied()
+                    .filter(crosses)
+                    .map(Collective::name),
+            )
+        };
+        assert_eq!(
+            crossing(0, 2),
+            ["gather", "scatter", "alltoall", "alltoallv", "hypercube"]
+        );
+        assert_eq!(crossing(1, 3), ["alltoall", "alltoallv", "hypercube"]);
+    }
 }

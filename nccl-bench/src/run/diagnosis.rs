@@ -6,7 +6,7 @@ use anyhow::Result;
 use nccl::job::Job;
 use nccl_fabric::hosts::{Cluster, Counters, Setting, Snapshot, Traffic};
 use nccl_fabric::logs::{self, LogSummary};
-use nccl_fabric::results::{Collective, Device, Run, Transport, TransportKind};
+use nccl_fabric::results::{Device, Run, Transport, TransportKind};
 use nccl_fabric::{Finding, FindingId, Severity, Topology, sort_findings};
 use serde::{Deserialize, Serialize};
 
@@ -90,21 +90,10 @@ impl Observer {
             return None;
         }
         let each = options.ranks_per_process();
-        let has_root = |process| {
-            plan.cases
-                .iter()
-                .any(|case| case.root.is_some_and(|root| root / each == process))
-        };
         let (a, b) = self
             .uncabled()
             .into_iter()
-            .find(|&(a, b)| match options.collective {
-                Collective::AllToAll => true,
-                Collective::AllToAllV => options.traffic.joins(a * each, b * each),
-                Collective::Gather | Collective::Scatter => has_root(a) || has_root(b),
-                Collective::Hypercube => !plan.cases.is_empty() && (a ^ b).is_power_of_two(),
-                _ => false,
-            })?;
+            .find(|&(a, b)| plan.sends_directly(a, b))?;
         Some(Finding::new(
             FindingId::TreeOnRing,
             Severity::Error,

@@ -5,6 +5,7 @@ mod drop_in;
 mod faults;
 #[path = "../inject/mod.rs"]
 mod inject;
+mod judging;
 mod measuring;
 mod planning;
 
