@@ -19,6 +19,7 @@ pub use host::Host;
 pub use process::Captured;
 pub use rank::{Watch, prepare_rank, watch};
 pub use remote::Remote;
+pub(crate) use {process::Ending, process::Process, remote::own_addresses};
 
 use crate::exit::Exit;
 use process::{Capture, Invocation};

@@ -81,7 +81,7 @@ impl Capture {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Ending {
+pub(crate) enum Ending {
     Exited(i32),
     Killed(Signal),
     /// ssh itself failed.
@@ -108,7 +108,7 @@ impl fmt::Display for Ending {
 }
 
 /// A running child. Dropping it ends it.
-pub(super) struct Process {
+pub(crate) struct Process {
     pub child: Child,
     /// The host, if the child is ssh.
     pub remote: Option<String>,

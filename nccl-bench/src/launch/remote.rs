@@ -264,7 +264,7 @@ fn collect(
     Ok(captured)
 }
 
-fn own_addresses() -> Vec<String> {
+pub(crate) fn own_addresses() -> Vec<String> {
     let output = Command::new("hostname").arg("-I").output();
     let text = output.map(|output| output.stdout).unwrap_or_default();
     let text = String::from_utf8_lossy(&text);

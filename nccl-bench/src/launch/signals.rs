@@ -12,7 +12,7 @@ pub(super) struct Signals {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) struct Signal(pub c_int);
+pub(crate) struct Signal(pub c_int);
 
 extern "C" fn note(signal: c_int) {
     CAUGHT.store(signal, Ordering::Relaxed);
