@@ -50,6 +50,8 @@ struct Cli {
 enum Command {
     #[command(flatten)]
     Sweep(Box<Sweep>),
+    /// Run the whole acceptance test of a cluster
+    Check(crate::check::CheckArgs),
     /// Find what is wrong with a cluster's cabling, hosts and settings
     Doctor(crate::cluster::DoctorArgs),
     /// Print the settings that suit a cluster
@@ -123,6 +125,7 @@ struct Alias {
 fn dispatch(command: Command) -> anyhow::Result<Exit> {
     match command {
         Command::Sweep(command) => sweep(command.0, None, command.1),
+        Command::Check(args) => crate::check::check(args),
         Command::Doctor(args) => crate::cluster::doctor(args),
         Command::Env(args) => crate::cluster::env(args),
         Command::Explain(args) => crate::review::explain(args),

@@ -1,6 +1,7 @@
 //! Measures and diagnoses NCCL clusters.
 
 pub mod bind;
+mod check;
 pub mod cli;
 pub mod cluster;
 pub mod data;

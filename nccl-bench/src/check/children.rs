@@ -1,0 +1,379 @@
+//! Running a trial as one child of each rank, and ending the children together.
+
+use std::fs::File;
+use std::net::{Ipv4Addr, TcpListener};
+use std::os::fd::AsRawFd;
+use std::os::unix::fs::FileExt;
+use std::path::{Path, PathBuf};
+use std::process::{Command, Stdio};
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, anyhow};
+use nccl::job::{Job, Launcher, Placement};
+use nccl_fabric::results::Report;
+use nccl_fabric::{FindingId, logs};
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+
+use super::trial::{Attempt, Failure, Stage, Trial};
+use super::{CheckArgs, DEFAULT_TIMEOUT};
+use crate::exit::{self, Exit};
+use crate::launch::{Ending, Process, own_addresses};
+
+/// How long a rank waits for the others' next word.
+pub const PATIENCE: Duration = Duration::from_secs(60);
+/// How often the ranks compare notes.
+const PULSE: Duration = Duration::from_millis(200);
+/// Loading NCCL and the driver from a cold disk can be slow, and is no hang.
+const TO_START: Duration = Duration::from_secs(120);
+/// How long the other children have to report and leave, once one has failed.
+const AFTER_FAILURE: Duration = Duration::from_secs(4);
+/// How long a sweep has to report its own deadline, which names the ranks that it waited for.
+const TO_REPORT: Duration = Duration::from_secs(15);
+/// Deadlines allow for a link as slow as a stuck card.
+const SLOWEST_BYTES_PER_SECOND: u64 = 1_000_000_000;
+/// Of a longer file, this much is read from each end.
+const EXCERPT: u64 = 256 << 10;
+
+/// They would make a child take its parent's place in the launcher's job, or alter the sweep.
+const NOT_INHERITED: [&str; 9] = [
+    "OMPI_COMM_WORLD_RANK",
+    "OMPI_COMM_WORLD_SIZE",
+    "PMI_RANK",
+    "PMI_SIZE",
+    "SLURM_PROCID",
+    "TORCHELASTIC_RUN_ID",
+    "NCCL_TESTS_SPLIT",
+    "NCCL_TESTS_SPLIT_MASK",
+    "NCCL_TESTS_MIN_BW",
+];
+
+/// One rank's means of running trials.
+pub struct Children<'a> {
+    job: &'a Job,
+    args: &'a CheckArgs,
+}
+
+/// Where the children meet.
+#[derive(Serialize, Deserialize)]
+struct Venue {
+    addresses: String,
+    port: u16,
+    token: String,
+}
+
+/// What a rank tells the others while its child runs.
+#[derive(Serialize, Deserialize)]
+struct Pulse {
+    stage: Stage,
+    /// The child's status, once it has ended.
+    exit: Option<u8>,
+    is_overdue: bool,
+}
+
+/// What a child left.
+#[derive(Serialize, Deserialize)]
+struct Remains {
+    /// How it ended, if that was not with a status of this program's.
+    death: Option<String>,
+    stdout: String,
+    stderr: String,
+    log: String,
+}
+
+struct Child {
+    process: Process,
+    stdout: File,
+    stderr: File,
+    log: File,
+}
+
+impl<'a> Children<'a> {
+    pub fn new(job: &'a Job, args: &'a CheckArgs) -> Self {
+        Self { job, args }
+    }
+
+    /// Runs `trial`. All ranks call it, and no child is left when it returns.
+    pub fn run(&self, trial: &Trial) -> Attempt {
+        self.attempt(trial).unwrap_or_else(|error| {
+            let (exit, message) = (exit::status(&error), format!("{error:#}"));
+            self.job.fail(exit as u8, &message);
+            Attempt {
+                result: Err(Failure {
+                    exit,
+                    stage: Stage::Start,
+                    message,
+                }),
+                findings: Vec::new(),
+                log: Default::default(),
+                is_stand_in: false,
+            }
+        })
+    }
+
+    fn attempt(&self, trial: &Trial) -> Result<Attempt> {
+        let venue = (self.job.rank() == 0).then(|| self.venue()).transpose()?;
+        let venue = self.gather(&venue)?.swap_remove(0);
+        let mut child = self.start(trial, &venue.context("rank 0 named no meeting place")?)?;
+        let (pulses, waited) = self.supervise(trial, &mut child)?;
+        let remains = self.gather(&child.finish())?;
+
+        let log: String = remains.iter().map(|rank| rank.log.clone() + "\n").collect();
+        let mut report = Report::from_json(&remains[0].stdout).unwrap_or_default();
+        let result = report.runs.pop();
+        let mut summary = logs::summarize(log.as_bytes())?;
+        if result.is_none() && self.is_on_one_host() && !self.args.launch.share_gpu {
+            // A log that ends early names a network, though these ranks would never have used it.
+            let ids = [FindingId::TcpFallback, FindingId::NoRdmaAccess];
+            summary.findings.retain(|found| !ids.contains(&found.id));
+        }
+        Ok(Attempt {
+            result: result.ok_or_else(|| self.failure(&pulses, &remains, waited)),
+            findings: report.findings,
+            log: summary,
+            is_stand_in: log.contains("nccl-testkit stand-in"),
+        })
+    }
+
+    fn gather<T: Serialize + DeserializeOwned>(&self, own: &T) -> Result<Vec<T>> {
+        let parts = (self.job).all_gather(&serde_json::to_vec(own)?, Some(PATIENCE))?;
+        let read = |part: &Vec<u8>| Ok(serde_json::from_slice(part)?);
+        parts.iter().map(read).collect()
+    }
+
+    fn is_on_one_host(&self) -> bool {
+        self.job.local_size() == self.job.world_size()
+    }
+
+    fn venue(&self) -> Result<Venue> {
+        let mut addresses = match self.is_on_one_host() {
+            true => vec![Ipv4Addr::LOCALHOST.to_string()],
+            false => own_addresses(),
+        };
+        if addresses.is_empty() {
+            addresses.push(self.job.members()[0].host.clone());
+        }
+        addresses.truncate(16);
+        // If this port is taken by the time that the child starts, it falls back on others.
+        let address = TcpListener::bind((Ipv4Addr::LOCALHOST, 0))
+            .and_then(|listener| listener.local_addr())
+            .context("cannot find a free port for the ranks")?;
+        let random = getrandom::u64().map_err(|error| anyhow!("no random bytes: {error}"))?;
+        Ok(Venue {
+            addresses: addresses.join(","),
+            port: address.port(),
+            token: format!("{random:016x}"),
+        })
+    }
+
+    fn timeout(&self) -> Duration {
+        Duration::from_secs(self.args.timeout.unwrap_or(DEFAULT_TIMEOUT).into())
+    }
+
+    fn start(&self, trial: &Trial, venue: &Venue) -> Result<Child> {
+        let (job, args) = (self.job, self.args);
+        let program = std::env::current_exe().context("cannot find this program's file")?;
+        let mut command = Command::new(&program);
+        let (size, wait) = (trial.size.to_string(), self.timeout() + to_send(trial));
+        command.args([trial.collective.name(), "--json", "-b", &size, "-e", &size]);
+        command.args(["-n", &trial.iterations.to_string()]);
+        command.args(["-T", &wait.as_secs().to_string()]);
+        if trial.is_judged {
+            command.args(args.profile.map(|name| format!("--profile={name}")));
+            let minimum = args.min_busbw.map(|minimum| minimum.gb_per_s());
+            command.args(minimum.map(|minimum| format!("--min-busbw={minimum}")));
+        } else {
+            command.arg("--profile=none");
+        }
+        command.args(args.launch.share_gpu.then_some("--share-gpu"));
+        if let Some(library) = &args.nccl_lib {
+            command.arg("--nccl-lib").arg(library);
+        }
+
+        for name in NOT_INHERITED {
+            command.env_remove(name);
+        }
+        // Under these launchers, the ranks have already met at their own MASTER_ADDR.
+        let has_master = Placement::from_env()?
+            .is_some_and(|place| matches!(place.launcher, Launcher::Plain | Launcher::Torchrun));
+        if self.is_on_one_host() || !has_master {
+            command.env("MASTER_ADDR", &venue.addresses);
+        }
+        let (log, log_path) = self.log_file(trial)?;
+        command
+            .env("MASTER_PORT", venue.port.to_string())
+            .env("NCCL_RS_TOKEN", &venue.token)
+            .env("RANK", job.rank().to_string())
+            .env("WORLD_SIZE", job.world_size().to_string())
+            .env("LOCAL_RANK", job.local_rank().to_string())
+            .env("LOCAL_WORLD_SIZE", job.local_size().to_string())
+            .env("NCCL_DEBUG", "INFO")
+            .env("NCCL_DEBUG_SUBSYS", "INIT,BOOTSTRAP,ENV,NET")
+            .env("NCCL_DEBUG_FILE", log_path);
+        if let Some(hca) = &trial.hca {
+            command.env("NCCL_IB_HCA", &hca[job.rank()]);
+        }
+
+        let (stdout, stderr) = (nameless_file()?, nameless_file()?);
+        command.stdin(Stdio::null());
+        command.stdout(stdout.try_clone()?);
+        command.stderr(stderr.try_clone()?);
+        let process = Process::spawn(&mut command, None)
+            .with_context(|| format!("cannot run {}", program.display()))?;
+        Ok(Child {
+            process,
+            stdout,
+            stderr,
+            log,
+        })
+    }
+
+    /// The file for NCCL's log, and a path to it in which NCCL finds nothing to expand.
+    fn log_file(&self, trial: &Trial) -> Result<(File, PathBuf)> {
+        let file = match &self.args.logs {
+            None => nameless_file()?,
+            Some(folder) => {
+                let path = folder.join(format!("{}.rank-{}.log", trial.step, self.job.rank()));
+                let mut options = File::options();
+                options.read(true).write(true).create(true).truncate(true);
+                std::fs::create_dir_all(folder)
+                    .and_then(|()| options.open(&path))
+                    .with_context(|| format!("cannot write --logs {}", path.display()))?
+            }
+        };
+        let process = Path::new("/proc/self").canonicalize();
+        let process = process.context("cannot read /proc/self; mount /proc")?;
+        let path = process.join(format!("fd/{}", file.as_raw_fd()));
+        Ok((file, path))
+    }
+
+    /// Waits until every child has ended or any rank's deadline has passed. Each stage has a deadline
+    /// of its own. Returns every rank's last word, and the time spent in the last stage.
+    fn supervise(&self, trial: &Trial, child: &mut Child) -> Result<(Vec<Pulse>, Duration)> {
+        let (mut own, mut stage, mut since) = (Stage::Start, Stage::Start, Instant::now());
+        let mut failed: Option<Instant> = None;
+        loop {
+            std::thread::sleep(PULSE);
+            let exit = child.process.ending().map(|ending| ending.exit() as u8);
+            if own < Stage::DataPath {
+                own = Stage::of_log(&excerpt(&child.log));
+            }
+            let limit = match stage {
+                Stage::Start => self.timeout().max(TO_START),
+                Stage::Bootstrap => self.timeout(),
+                // Both placements, with their warm-up and checked runs.
+                Stage::DataPath => self.timeout() + 4 * to_send(trial) + TO_REPORT,
+            };
+            let pulses = self.gather(&Pulse {
+                stage: own,
+                exit,
+                is_overdue: since.elapsed() > limit
+                    || failed.is_some_and(|at| at.elapsed() > AFTER_FAILURE),
+            })?;
+            if pulses.iter().all(|pulse| pulse.exit.is_some())
+                || pulses.iter().any(|pulse| pulse.is_overdue)
+            {
+                return Ok((pulses, since.elapsed()));
+            }
+            if pulses.iter().any(|pulse| pulse.failure().is_some()) {
+                failed.get_or_insert_with(Instant::now);
+            }
+            let reached = Stage::of_job(pulses.iter().map(|pulse| pulse.stage));
+            if reached > stage {
+                (stage, since) = (reached, Instant::now());
+            }
+        }
+    }
+
+    /// Blames a death first, then a status that names a cause, then any other, then the deadline.
+    fn failure(&self, pulses: &[Pulse], remains: &[Remains], waited: Duration) -> Failure {
+        let stage = Stage::of_job(pulses.iter().map(|pulse| pulse.stage));
+        let failed = |(rank, pulse): (usize, &Pulse)| Some((rank, pulse.failure()?));
+        let culprit = (pulses.iter().enumerate().filter_map(failed))
+            .min_by_key(|&(rank, exit)| (remains[rank].death.is_none(), exit == Exit::Failed));
+        let (exit, message) = match culprit {
+            Some((rank, exit)) => {
+                let host = &self.job.members()[rank].host;
+                let Remains { death, stderr, .. } = &remains[rank];
+                let message = match death {
+                    Some(death) => format!("Rank {rank} on {host} {death}.\n{}", tail(stderr)),
+                    None => format!("Rank {rank} on {host}: {}", complaint(stderr)),
+                };
+                (exit, message.trim().to_owned())
+            }
+            None if pulses.iter().all(|pulse| pulse.exit.is_some()) => {
+                let said = tail(&remains[0].stderr);
+                (Exit::Failed, format!("The sweep gave no result.\n{said}"))
+            }
+            None => {
+                let seconds = waited.as_secs();
+                (Exit::Deadline, format!("Stopped after {seconds} s."))
+            }
+        };
+        Failure {
+            exit,
+            stage,
+            message,
+        }
+    }
+}
+
+impl Pulse {
+    fn failure(&self) -> Option<Exit> {
+        let exit = exit::from_code(self.exit?);
+        (!matches!(exit, Exit::Fine | Exit::Missed)).then_some(exit)
+    }
+}
+
+impl Child {
+    fn finish(mut self) -> Remains {
+        let is_death = |ending: &Ending| *ending != Ending::Exited(ending.exit() as i32);
+        let death = self.process.ending().filter(is_death);
+        // The next step needs its memory, so this waits for it to be gone.
+        drop(self.process);
+        Remains {
+            death: death.map(|ending| ending.to_string()),
+            stdout: excerpt(&self.stdout),
+            stderr: excerpt(&self.stderr),
+            log: excerpt(&self.log),
+        }
+    }
+}
+
+/// The longest that the timed operations of one placement may take.
+fn to_send(trial: &Trial) -> Duration {
+    Duration::from_secs(trial.size * u64::from(trial.iterations) / SLOWEST_BYTES_PER_SECOND)
+}
+
+/// Nothing has to remove it, however this process ends.
+fn nameless_file() -> Result<File> {
+    tempfile::tempfile().context("cannot create a temporary file; set TMPDIR")
+}
+
+/// The text of `file`, or of its two ends.
+fn excerpt(file: &File) -> String {
+    let read = |from: u64, length: u64| {
+        let mut bytes = vec![0; length as usize];
+        let length = file.read_at(&mut bytes, from).unwrap_or(0);
+        String::from_utf8_lossy(&bytes[..length]).into_owned()
+    };
+    match file.metadata().map_or(0, |metadata| metadata.len()) {
+        length if length <= 2 * EXCERPT => read(0, length),
+        length => read(0, EXCERPT) + "\n" + &read(length - EXCERPT, EXCERPT),
+    }
+}
+
+fn tail(stderr: &str) -> String {
+    let lines: Vec<&str> = stderr.trim().lines().collect();
+    lines[lines.len().saturating_sub(4)..].join("\n")
+}
+
+/// The first error that a sweep printed, without the findings that follow it.
+fn complaint(stderr: &str) -> String {
+    const PREFIX: &str = "nccl-bench: ";
+    let Some((_, error)) = stderr.split_once(PREFIX) else {
+        return tail(stderr);
+    };
+    let belongs = |line: &&str| !line.is_empty() && !line.starts_with(PREFIX);
+    Vec::from_iter(error.lines().take_while(belongs).take(20)).join("\n")
+}

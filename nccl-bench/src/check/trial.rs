@@ -1,0 +1,89 @@
+//! One measurement that all ranks make together, and what came of it.
+
+use nccl_fabric::Finding;
+use nccl_fabric::logs::LogSummary;
+use nccl_fabric::results::{Collective, Run};
+use serde::{Deserialize, Serialize};
+
+use crate::exit::Exit;
+
+/// A sweep of one size.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Trial {
+    /// The step that it belongs to, such as `rail-0`.
+    pub step: String,
+    pub collective: Collective,
+    pub size: u64,
+    pub iterations: u32,
+    /// Whether the thresholds apply.
+    pub is_judged: bool,
+    /// Each rank's `NCCL_IB_HCA`, in place of the user's.
+    pub hca: Option<Vec<String>>,
+}
+
+/// How far the ranks have come.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Stage {
+    /// NCCL has not been called.
+    Start,
+    /// NCCL's ranks are finding each other.
+    Bootstrap,
+    /// They are connecting their channels, or sending.
+    DataPath,
+}
+
+impl Stage {
+    /// The stage at which one rank's NCCL log ends.
+    pub fn of_log(log: &str) -> Self {
+        // With NCCL_RUNTIME_CONNECT=0, channels connect before initialisation is complete.
+        if log.contains("Init COMPLETE") || log.contains(" via NET/") {
+            Self::DataPath
+        } else if log.is_empty() {
+            Self::Start
+        } else {
+            Self::Bootstrap
+        }
+    }
+
+    /// The stage of a job whose ranks are at `stages`.
+    pub fn of_job(stages: impl Iterator<Item = Self> + Clone) -> Self {
+        let furthest = stages.clone().max().unwrap_or(Self::Start);
+        stages.fold(furthest, |job, rank| job.min(rank.max(Self::Bootstrap)))
+    }
+}
+
+/// Why a trial has no result.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Failure {
+    /// [`Exit::Deadline`] for a hang.
+    pub exit: Exit,
+    pub stage: Stage,
+    pub message: String,
+}
+
+impl Failure {
+    /// Where it hung, if it did.
+    pub fn hang(&self) -> Option<Stage> {
+        (self.exit == Exit::Deadline).then_some(self.stage)
+    }
+
+    /// The largest size that the sweep's memory check allows, if that is what refused it.
+    pub fn size_that_fits(&self) -> Option<u64> {
+        let (_, rest) = self.message.split_once("largest size that fits is -e ")?;
+        let (number, unit) = rest.split_at(rest.find(|c: char| !c.is_ascii_digit())?);
+        let unit = if unit.starts_with('M') { 1 << 20 } else { 1 };
+        number.parse::<u64>().ok()?.checked_mul(unit)
+    }
+}
+
+/// What came of a trial. It is the same on every rank.
+#[derive(Clone, Debug)]
+pub struct Attempt {
+    pub result: Result<Run, Failure>,
+    /// What the sweep found.
+    pub findings: Vec<Finding>,
+    /// What all ranks' logs show together.
+    pub log: LogSummary,
+    pub is_stand_in: bool,
+}
