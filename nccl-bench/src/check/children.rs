@@ -120,7 +120,12 @@ impl<'a> Children<'a> {
 
         let log: String = remains.iter().map(|rank| rank.log.clone() + "\n").collect();
         let mut report = Report::from_json(&remains[0].stdout).unwrap_or_default();
-        let result = report.runs.pop();
+        // An error among its findings also makes a sweep fail, so only other endings void its result.
+        let is_void = remains.iter().any(|rank| rank.death.is_some())
+            || (pulses.iter().any(|pulse| pulse.exit.is_none())
+                && pulses.iter().all(|pulse| pulse.failure().is_none()));
+        let has_measured = !report.runs.is_empty();
+        let result = report.runs.pop().filter(|_| !is_void);
         let mut summary = logs::summarize(log.as_bytes())?;
         if result.is_none() && self.is_on_one_host() && !self.args.launch.share_gpu {
             // A log that ends early names a network, though these ranks would never have used it.
@@ -128,7 +133,13 @@ impl<'a> Children<'a> {
             summary.findings.retain(|found| !ids.contains(&found.id));
         }
         Ok(Attempt {
-            result: result.ok_or_else(|| self.failure(&pulses, &remains, waited)),
+            result: result.ok_or_else(|| {
+                let mut failure = self.failure(&pulses, &remains, waited);
+                if has_measured {
+                    failure.stage = Stage::Teardown;
+                }
+                failure
+            }),
             findings: report.findings,
             log: summary,
             is_stand_in: log.contains("nccl-testkit stand-in"),
@@ -262,7 +273,7 @@ impl<'a> Children<'a> {
                 Stage::Start => self.timeout().max(TO_START),
                 Stage::Bootstrap => self.timeout(),
                 // Both placements, with their warm-up and checked runs.
-                Stage::DataPath => self.timeout() + 4 * to_send(trial) + TO_REPORT,
+                _ => self.timeout() + 4 * to_send(trial) + TO_REPORT,
             };
             let pulses = self.gather(&Pulse {
                 stage: own,

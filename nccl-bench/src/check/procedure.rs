@@ -284,9 +284,12 @@ impl<'a> Procedure<'a> {
                 "data-path hang: the ranks found each other, but the data did not arrive",
                 "a step hung",
             ),
+            (Some(Stage::Teardown), _) => {
+                ("hang in closing, after the data arrived", "a step hung")
+            }
             (None, Stage::Start) => ("it could not run", "a step failed"),
             (None, Stage::Bootstrap) => ("it failed while NCCL was starting", "a step failed"),
-            (None, Stage::DataPath) => ("it failed after NCCL had started", "a step failed"),
+            (None, _) => ("it failed after NCCL had started", "a step failed"),
         };
         if failure.hang() == Some(Stage::Bootstrap) {
             let finding = unreachable(&Cluster::new(self.snapshots));

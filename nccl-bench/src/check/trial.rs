@@ -31,6 +31,8 @@ pub enum Stage {
     Bootstrap,
     /// They are connecting their channels, or sending.
     DataPath,
+    /// They have their result, and are closing.
+    Teardown,
 }
 
 impl Stage {

@@ -55,6 +55,12 @@ fn a_killed_rank_is_named_and_not_its_victims() {
 }
 
 #[test]
+fn a_rank_that_dies_in_closing_is_no_success() {
+    let report = with_fault(1, "", "kill,rank=1,at=teardown");
+    assert_eq!(steps(&report), NONE_RAN);
+}
+
+#[test]
 fn a_missing_library_or_gpu_keeps_its_status_and_its_message() {
     let text = expect(3, &mut check("--np 2 --nccl-lib /absent/libnccl.so.2"));
     assert!(text.contains("/absent/libnccl.so.2") && text.contains("Verdict: fail"));
