@@ -12,6 +12,7 @@ use anyhow::{Context, Result, anyhow};
 use nccl::job::{Job, Launcher, Placement};
 use nccl_fabric::results::Report;
 use nccl_fabric::{FindingId, logs};
+use nccl_sys::Library;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
@@ -142,7 +143,8 @@ impl<'a> Children<'a> {
             }),
             findings: report.findings,
             log: summary,
-            is_stand_in: log.contains("nccl-testkit stand-in"),
+            is_stand_in: log.contains("nccl-testkit stand-in")
+                || (!has_measured && self.gather(&self.has_stand_in())?.contains(&true)),
         })
     }
 
@@ -150,6 +152,13 @@ impl<'a> Children<'a> {
         let parts = (self.job).all_gather(&serde_json::to_vec(own)?, Some(PATIENCE))?;
         let read = |part: &Vec<u8>| Ok(serde_json::from_slice(part)?);
         parts.iter().map(read).collect()
+    }
+
+    /// For a sweep that ended before its log could say so.
+    fn has_stand_in(&self) -> bool {
+        let library = Library::locate(self.args.nccl_lib.as_deref());
+        let library = library.and_then(|path| Library::load_from(&path));
+        library.is_ok_and(|library| library.is_stand_in())
     }
 
     fn is_on_one_host(&self) -> bool {
@@ -296,19 +305,27 @@ impl<'a> Children<'a> {
         }
     }
 
-    /// Blames a death first, then a status that names a cause, then any other, then the deadline.
+    /// Blames a death first, then a rank's own error, then an echo of one, then the deadline.
     fn failure(&self, pulses: &[Pulse], remains: &[Remains], waited: Duration) -> Failure {
         let stage = Stage::of_job(pulses.iter().map(|pulse| pulse.stage));
         let failed = |(rank, pulse): (usize, &Pulse)| Some((rank, pulse.failure()?));
-        let culprit = (pulses.iter().enumerate().filter_map(failed))
-            .min_by_key(|&(rank, exit)| (remains[rank].death.is_none(), exit == Exit::Failed));
+        let culprit = (pulses.iter().enumerate().filter_map(failed)).min_by_key(|&(rank, exit)| {
+            let Remains { death, stderr, .. } = &remains[rank];
+            (death.is_none(), is_echo(stderr), exit == Exit::Failed)
+        });
         let (exit, message) = match culprit {
             Some((rank, exit)) => {
                 let host = &self.job.members()[rank].host;
                 let Remains { death, stderr, .. } = &remains[rank];
                 let message = match death {
                     Some(death) => format!("Rank {rank} on {host} {death}.\n{}", tail(stderr)),
-                    None => format!("Rank {rank} on {host}: {}", complaint(stderr)),
+                    None => {
+                        let error = complaint(stderr);
+                        let error = error.trim_start_matches(&format!("rank {rank}: "));
+                        // The library's advice is for other programs.
+                        let error = error.trim_end_matches(", so run `nccl-bench check`");
+                        format!("Rank {rank} on {host}: {error}")
+                    }
                 };
                 (exit, message.trim().to_owned())
             }
@@ -377,6 +394,12 @@ fn excerpt(file: &File) -> String {
 fn tail(stderr: &str) -> String {
     let lines: Vec<&str> = stderr.trim().lines().collect();
     lines[lines.len().saturating_sub(4)..].join("\n")
+}
+
+/// Whether a sweep's error only passes on another rank's.
+fn is_echo(stderr: &str) -> bool {
+    let error = complaint(stderr);
+    error.split(' ').nth(2) == Some("failed:") && error.starts_with("rank ")
 }
 
 /// The first error that a sweep printed, without the findings that follow it.

@@ -66,6 +66,14 @@ fn a_missing_library_or_gpu_keeps_its_status_and_its_message() {
     assert!(text.contains("/absent/libnccl.so.2") && text.contains("Verdict: fail"));
     let report = document(5, check("--np 2").env("NCCL_TESTKIT_DEVICES", "1"));
     assert!(message(&report).contains("--share-gpu"));
+    assert_eq!(report.extra["check"]["rehearsal"], "stand-in library");
+}
+
+#[test]
+fn an_error_is_told_by_the_rank_that_had_it() {
+    let report = with_fault(3, "", "fail,rank=1");
+    let message = message(&report);
+    assert!(message.starts_with("Rank 1 on ") && message.contains("injected failure"));
 }
 
 #[test]
