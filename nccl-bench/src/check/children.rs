@@ -3,7 +3,6 @@
 use std::fs::File;
 use std::net::{Ipv4Addr, TcpListener};
 use std::os::fd::AsRawFd;
-use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 use std::time::{Duration, Instant};
@@ -16,6 +15,7 @@ use nccl_sys::Library;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
+use super::output::{complaint, excerpt, is_echo, nameless_file, tail};
 use super::trial::{Attempt, Failure, Stage, Trial};
 use super::{CheckArgs, DEFAULT_TIMEOUT};
 use crate::exit::{self, Exit};
@@ -33,8 +33,6 @@ const AFTER_FAILURE: Duration = Duration::from_secs(4);
 const TO_REPORT: Duration = Duration::from_secs(15);
 /// Deadlines allow for a link as slow as a stuck card.
 const SLOWEST_BYTES_PER_SECOND: u64 = 1_000_000_000;
-/// Of a longer file, this much is read from each end.
-const EXCERPT: u64 = 256 << 10;
 
 /// They would make a child take its parent's place in the launcher's job, or alter the sweep.
 const NOT_INHERITED: [&str; 9] = [
@@ -371,43 +369,4 @@ impl Child {
 /// The longest that the timed operations of one placement may take.
 fn to_send(trial: &Trial) -> Duration {
     Duration::from_secs(trial.size * u64::from(trial.iterations) / SLOWEST_BYTES_PER_SECOND)
-}
-
-/// Nothing has to remove it, however this process ends.
-fn nameless_file() -> Result<File> {
-    tempfile::tempfile().context("cannot create a temporary file; set TMPDIR")
-}
-
-/// The text of `file`, or of its two ends.
-fn excerpt(file: &File) -> String {
-    let read = |from: u64, length: u64| {
-        let mut bytes = vec![0; length as usize];
-        let length = file.read_at(&mut bytes, from).unwrap_or(0);
-        String::from_utf8_lossy(&bytes[..length]).into_owned()
-    };
-    match file.metadata().map_or(0, |metadata| metadata.len()) {
-        length if length <= 2 * EXCERPT => read(0, length),
-        length => read(0, EXCERPT) + "\n" + &read(length - EXCERPT, EXCERPT),
-    }
-}
-
-fn tail(stderr: &str) -> String {
-    let lines: Vec<&str> = stderr.trim().lines().collect();
-    lines[lines.len().saturating_sub(4)..].join("\n")
-}
-
-/// Whether a sweep's error only passes on another rank's.
-fn is_echo(stderr: &str) -> bool {
-    let error = complaint(stderr);
-    error.split(' ').nth(2) == Some("failed:") && error.starts_with("rank ")
-}
-
-/// The first error that a sweep printed, without the findings that follow it.
-fn complaint(stderr: &str) -> String {
-    const PREFIX: &str = "nccl-bench: ";
-    let Some((_, error)) = stderr.split_once(PREFIX) else {
-        return tail(stderr);
-    };
-    let belongs = |line: &&str| !line.is_empty() && !line.starts_with(PREFIX);
-    Vec::from_iter(error.lines().take_while(belongs).take(20)).join("\n")
 }

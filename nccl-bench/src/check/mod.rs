@@ -5,6 +5,7 @@
 
 mod children;
 mod ledger;
+mod output;
 mod procedure;
 mod rails;
 mod screen;
