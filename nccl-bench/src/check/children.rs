@@ -2,9 +2,7 @@
 
 use std::fs::File;
 use std::net::{Ipv4Addr, TcpListener};
-use std::os::fd::AsRawFd;
-use std::path::{Path, PathBuf};
-use std::process::{Command, Stdio};
+use std::process::Command;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, anyhow};
@@ -217,7 +215,7 @@ impl<'a> Children<'a> {
         if self.is_on_one_host() || !has_master {
             command.env("MASTER_ADDR", &venue.addresses);
         }
-        let (log, log_path) = self.log_file(trial)?;
+        let log = self.log_file(trial)?;
         command
             .env("MASTER_PORT", venue.port.to_string())
             .env("NCCL_RS_TOKEN", &venue.token)
@@ -227,13 +225,14 @@ impl<'a> Children<'a> {
             .env("LOCAL_WORLD_SIZE", job.local_size().to_string())
             .env("NCCL_DEBUG", "INFO")
             .env("NCCL_DEBUG_SUBSYS", "INIT,BOOTSTRAP,ENV,NET")
-            .env("NCCL_DEBUG_FILE", log_path);
+            .env("NCCL_DEBUG_FILE", "/proc/self/fd/0");
         if let Some(hca) = &trial.hca {
             command.env("NCCL_IB_HCA", &hca[job.rank()]);
         }
 
         let (stdout, stderr) = (nameless_file()?, nameless_file()?);
-        command.stdin(Stdio::null());
+        // A sweep reads no input, so that descriptor can carry a file that has no name.
+        command.stdin(log.try_clone()?);
         command.stdout(stdout.try_clone()?);
         command.stderr(stderr.try_clone()?);
         let process = Process::spawn(&mut command, None)
@@ -246,23 +245,17 @@ impl<'a> Children<'a> {
         })
     }
 
-    /// The file for NCCL's log, and a path to it in which NCCL finds nothing to expand.
-    fn log_file(&self, trial: &Trial) -> Result<(File, PathBuf)> {
-        let file = match &self.args.logs {
-            None => nameless_file()?,
-            Some(folder) => {
-                let path = folder.join(format!("{}.rank-{}.log", trial.step, self.job.rank()));
-                let mut options = File::options();
-                options.read(true).write(true).create(true).truncate(true);
-                std::fs::create_dir_all(folder)
-                    .and_then(|()| options.open(&path))
-                    .with_context(|| format!("cannot write --logs {}", path.display()))?
-            }
+    /// The file for NCCL's log.
+    fn log_file(&self, trial: &Trial) -> Result<File> {
+        let Some(folder) = &self.args.logs else {
+            return nameless_file();
         };
-        let process = Path::new("/proc/self").canonicalize();
-        let process = process.context("cannot read /proc/self; mount /proc")?;
-        let path = process.join(format!("fd/{}", file.as_raw_fd()));
-        Ok((file, path))
+        let path = folder.join(format!("{}.rank-{}.log", trial.step, self.job.rank()));
+        let mut options = File::options();
+        options.read(true).write(true).create(true).truncate(true);
+        std::fs::create_dir_all(folder)
+            .and_then(|()| options.open(&path))
+            .with_context(|| format!("cannot write --logs {}", path.display()))
     }
 
     /// Waits until every child has ended or any rank's deadline has passed. Each stage has a deadline
