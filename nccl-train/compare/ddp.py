@@ -7,15 +7,21 @@ Rank 0 prints one JSON document.
 
 import argparse
 import json
+import math
 import os
 import statistics
 import time
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import bf16_compress_hook
 from torch.nn.parallel import DistributedDataParallel
+
+# DDP rebuilds its buckets after the first step, in the order that gradients arrived.
+WARMUP = 3
 
 
 def gpt2_shapes() -> list[tuple[int, ...]]:
@@ -61,19 +67,25 @@ class Model(torch.nn.Module):  # type: ignore[misc, unused-ignore]
         return x
 
 
-def backward_ms(model: torch.nn.Module, warmup: int, steps: int) -> float:
-    """The median, over the steps, of the slowest rank's time."""
+def backward(model: torch.nn.Module) -> Callable[[], Any]:
+    """Runs the forward pass, and returns the backward one."""
+    model.zero_grad()
+    loss = model(torch.zeros((), device="cuda"))
+    return lambda: loss.backward()
+
+
+def step_ms(prepare: Callable[[], Callable[[], Any]], steps: int) -> float:
+    """The median, over the steps, of the slowest rank's time for the work that `prepare` returns."""
     times = []
-    for _ in range(warmup + steps):
-        model.zero_grad()
-        loss = model(torch.zeros((), device="cuda"))
+    for _ in range(WARMUP + steps):
+        work = prepare()
         dist.barrier()
         torch.cuda.synchronize()
         start = time.perf_counter()
-        loss.backward()
+        work()
         torch.cuda.synchronize()
         times.append(1e3 * (time.perf_counter() - start))
-    slowest = torch.tensor(times[warmup:], device="cuda")
+    slowest = torch.tensor(times[WARMUP:], device="cuda")
     dist.all_reduce(slowest, dist.ReduceOp.MAX)
     return float(statistics.median(slowest.tolist()))
 
@@ -97,21 +109,23 @@ def main() -> None:
     dist.init_process_group("nccl", device_id=device)
     rank, ranks = dist.get_rank(), dist.get_world_size()
 
-    # DDP rebuilds its buckets after the first step, in the order that gradients arrived.
-    warmup = 3
-    times = {"backward_alone": backward_ms(Model(rank + 1), warmup, args.steps)}
+    values = sum(math.prod(shape) for shape in gpt2_shapes())
+    flat = torch.zeros(values, device="cuda")
+    times = {
+        "backward_alone": step_ms(partial(backward, Model(rank + 1)), args.steps),
+        "one_all_reduce": step_ms(lambda: partial(dist.all_reduce, flat), args.steps),
+    }
     for name in ("default", "bf16_hook"):
         model = Model(rank + 1)
         ddp = DistributedDataParallel(model)
         if name == "bf16_hook":
             ddp.register_comm_hook(None, bf16_compress_hook)
-        times[name] = backward_ms(ddp, warmup, args.steps)
+        times[name] = step_ms(partial(backward, ddp), args.steps)
         for weight in model.weights:
             torch.testing.assert_close(
                 weight.grad, torch.full_like(weight, (ranks + 1) / 2), rtol=0.02, atol=0
             )
     if rank == 0:
-        values = sum(weight.numel() for weight in model.weights)
         print(
             json.dumps(
                 {

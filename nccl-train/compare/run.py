@@ -15,6 +15,11 @@ from typing import Any
 
 TARGETS = {"exact": 1.0, "bf16": 1.9, "fp8": 3.3}
 KERNEL_TARGET = 0.7
+PYTORCH = {
+    "default": "DDP",
+    "bf16_hook": "DDP, bf16 hook",
+    "one_all_reduce": "one bare all_reduce",
+}
 
 
 def document(command: list[str]) -> Any:
@@ -63,10 +68,8 @@ def main() -> int:
     )
     default = ddp["ms"]["default"]
     print(f"{'exchange':<20}{'step ms':>9}{'against DDP':>13}  target")
-    for name in ("default", "bf16_hook"):
-        print(
-            f"{'DDP ' + name:<20}{ddp['ms'][name]:>9.1f}{default / ddp['ms'][name]:>12.2f}x"
-        )
+    for name, title in PYTORCH.items():
+        print(f"{title:<20}{ddp['ms'][name]:>9.1f}{default / ddp['ms'][name]:>12.2f}x")
     missed = False
     for row in ours["formats"]:
         ratio, target = default / row["step_ms"], TARGETS[row["wire"]]

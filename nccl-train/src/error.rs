@@ -1,6 +1,6 @@
 //! What can go wrong.
 
-use cudarc::driver::DriverError;
+use cudarc::driver::{CudaStream, DriverError, sys::CUstreamCaptureStatus};
 
 /// The result of a call of this crate.
 pub type Result<T, E = Error> = std::result::Result<T, E>;
@@ -120,6 +120,10 @@ pub enum Error {
         /// When it may be called.
         when: &'static str,
     },
+    /// A stream is being captured. A graph would not keep the exchange's memory alive, nor its
+    /// count of what has been sent.
+    #[error("a gradient exchange cannot be captured in a CUDA graph; call it outside the capture")]
+    Capturing,
     /// An earlier call failed half-way, so this rank is out of step with the others.
     #[error("an earlier step failed; make a new exchange, on a working communicator")]
     Broken,
@@ -148,5 +152,12 @@ impl<T> Doing<T> for Result<T, DriverError> {
             action: action.to_owned(),
             cause,
         })
+    }
+}
+
+pub(crate) fn refuse_capture(stream: &CudaStream) -> Result<()> {
+    match stream.capture_status().doing("inspect a stream")? {
+        CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_NONE => Ok(()),
+        _ => Err(Error::Capturing),
     }
 }

@@ -6,7 +6,8 @@ use cudarc::driver::{CudaStream, DeviceSlice};
 use nccl::{Communicator, View, ViewMut};
 
 use crate::{
-    Config, Error, Parameter, Piece, Result, engine::Engine, parameter, plan::Plan, schedule::Form,
+    Config, Error, Parameter, Piece, Result, engine::Engine, error::refuse_capture, parameter,
+    plan::Plan, schedule::Form,
 };
 
 /// The form of [`Gradients`] that leaves the whole average on every rank.
@@ -32,7 +33,8 @@ pub enum Sharded {}
 /// over its gradients in the same order.
 ///
 /// Any method that takes an index or a buffer fails, changing nothing, if there is no such
-/// parameter, or the buffer has another length or is on another GPU.
+/// parameter, or the buffer has another length or is on another GPU. So does any that would
+/// queue work while its stream is being captured.
 #[derive(Debug)]
 pub struct Gradients<F = Replicated> {
     pub(crate) engine: Engine,
@@ -115,6 +117,7 @@ impl<F> Gradients<F> {
         let description = parameter::describe(parameters, config, form);
         parameter::compare(&comm.exchange(description.as_bytes())?)?;
         same_device(comm, stream, || "the stream".to_owned())?;
+        refuse_capture(stream)?;
         let plan = Plan::new(parameters, config, form, comm.rank(), comm.size())?;
         Ok(Gradients {
             pieces: if form == Form::Sharded {
@@ -254,6 +257,7 @@ impl<F> Gradients<F> {
     }
 
     fn begin(&mut self) -> Result<()> {
+        refuse_capture(&self.engine.stream)?;
         match self.phase {
             Phase::Broken => return Err(Error::Broken),
             Phase::Collecting => return Ok(()),
@@ -307,6 +311,7 @@ impl<F> Gradients<F> {
     }
 
     pub(crate) fn between_steps(&self, call: &'static str) -> Result<()> {
+        refuse_capture(&self.engine.stream)?;
         match self.phase {
             Phase::Broken => Err(Error::Broken),
             Phase::Collecting => Err(Error::OutOfOrder {
@@ -363,6 +368,8 @@ impl<F> Gradients<F> {
                 found: buffer.len(),
             });
         }
+        refuse_capture(&self.engine.stream)?;
+        refuse_capture(buffer.stream())?;
         same_device(&self.engine.comm, buffer.stream(), || {
             format!("the buffer for {}", what())
         })

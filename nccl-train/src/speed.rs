@@ -7,7 +7,7 @@ use cudarc::driver::{CudaStream, DevicePtr, DevicePtrMut, sys::CUevent_flags};
 use crate::{
     Result, Wire,
     config::GROUP,
-    error::Doing,
+    error::{Doing, refuse_capture},
     kernels::{Kernels, Operands},
     plan::MAX_VALUES,
 };
@@ -37,8 +37,9 @@ impl KernelSpeed {
 /// compression kernel on as many. It waits for `stream`, and needs 16 bytes a value. Local.
 ///
 /// # Errors
-/// If memory runs out.
+/// If memory runs out, or `stream` is being captured.
 pub fn time_kernels(stream: &Arc<CudaStream>, len: usize) -> Result<Vec<KernelSpeed>> {
+    refuse_capture(stream)?;
     let groups = len.clamp(1, MAX_VALUES).div_ceil(GROUP);
     let len = groups * GROUP;
     let array = |len| {

@@ -33,6 +33,7 @@ on_both! {
     three_ranks_match_the_simulation: 3, exchange::every_format;
     a_ring_of_four_matches_the_simulation: 4, exchange::on_a_ring;
     accumulation_and_unused_parameters: 2, exchange::accumulation;
+    a_capture_is_refused: 1, misuse::capture;
     mistakes_are_named_and_harmless: 2, misuse::mistakes;
 }
 

@@ -1,5 +1,6 @@
 //! Mistakes and failures give errors that say what to do.
 
+use cudarc::driver::{result, sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_RELAXED};
 use nccl_train::{Config, Error, Gradients, Parameter, Wire};
 
 use crate::rig::{Outcome, Rig, parameters};
@@ -73,6 +74,39 @@ pub fn mistakes(rig: &Rig) -> Outcome {
     exchange.accumulate(0, &four)?;
     refused(exchange.all_gather(&shard), "call `finish` first");
     Ok(rig.comm.synchronize(&rig.stream)?)
+}
+
+pub fn capture(rig: &Rig) -> Outcome {
+    let mut exchange =
+        Gradients::sharded(&rig.comm, &rig.stream, &parameters(&[4096]), &Config::new())?;
+    let other = rig.comm.context().new_stream()?;
+    let (mut mine, theirs) = (rig.upload(&[2.0; 4096])?, other.alloc_zeros::<f32>(4096)?);
+    exchange.all_gather(&mine)?;
+
+    for stream in [&rig.stream, &other] {
+        stream.begin_capture(CU_STREAM_CAPTURE_MODE_RELAXED)?;
+        let mut results = vec![exchange.reduce(0, &theirs), exchange.all_gather(&theirs)];
+        if *stream == rig.stream {
+            results.push(exchange.copy_gathered(0, &mut mine));
+            results.extend([
+                exchange.mark_ready(0),
+                exchange.finish(),
+                exchange.reset_feedback(),
+            ]);
+            results.push(nccl_train::time_kernels(stream, 1).map(drop));
+        }
+        // SAFETY: the stream is being captured, by this thread.
+        let graph = unsafe { result::stream::end_capture(stream.cu_stream()) }?;
+        // SAFETY: nothing else has the graph.
+        unsafe { result::graph::destroy(graph) }?;
+        results
+            .into_iter()
+            .for_each(|result| refused(result, "outside the capture"));
+    }
+    exchange.reduce(0, &mine)?;
+    exchange.finish()?;
+    assert_eq!(rig.download(exchange.shard_average()?)?, [2.0; 4096]);
+    Ok(())
 }
 
 pub fn lost_peer(rig: &Rig) -> Outcome {
