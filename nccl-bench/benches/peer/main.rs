@@ -49,7 +49,7 @@ struct Args {
     /// Flags of the latency part
     #[arg(
         long,
-        default_value = "-b 8 -e 64K -f 2 -n 200 -N 10",
+        default_value = "-b 8 -e 64K -f 2 -N 20",
         allow_hyphen_values = true
     )]
     latency: String,

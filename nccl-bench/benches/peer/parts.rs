@@ -112,25 +112,18 @@ pub fn latency(tools: &Tools, flags: &str, repeats: u32) -> Result<bool> {
         .in_turns(Collective::AllReduce, 1, flags, repeats)?
         .map(|tables| by_size(&tables, |row| row.time));
     ensure!(ours.keys().eq(peer.keys()), "the tools ran different sizes");
-    let mut log_sum = 0.0;
+    let mut all_met = true;
     for ((&size, ours), peer) in ours.iter().zip(peer.values()) {
-        let (fastest, peers_fastest) = (range(ours).0, range(peer).0);
         let (ours, peer) = (median(ours), median(peer));
-        log_sum += (ours / peer).ln();
-        println!(
-            "       {:>7}: {:.3}x, median {ours:.2} us against {peer:.2}; fastest {fastest:.2} against {peers_fastest:.2}",
-            format_size(size),
-            ours / peer
+        let figure = format!("{:.3}x, {ours:.2} us against {peer:.2}", ours / peer);
+        all_met &= report(
+            &format!("all-reduce time at {}", format_size(size)),
+            &figure,
+            "at most 1.02x",
+            ours <= 1.02 * peer,
         );
     }
-    // These sizes all cost the same, and the host's noise at any one of them is far above 2%.
-    let ratio = (log_sum / ours.len() as f64).exp();
-    Ok(report(
-        &format!("all-reduce time of {flags}"),
-        &format!("{ratio:.3}x, the geometric mean"),
-        "at most 1.02x",
-        ratio <= 1.02,
-    ))
+    Ok(all_met)
 }
 
 pub fn wall(tools: &Tools, flags: &str, repeats: u32) -> Result<bool> {
