@@ -12,7 +12,7 @@ use super::{Pattern, reference};
 
 const THREADS: u32 = 256;
 /// Bytes that one block of `kernels/data.cu` covers.
-const BLOCK_BYTES: u64 = THREADS as u64 * 4 * 16;
+const BLOCK_BYTES: u64 = THREADS as u64 * 16 * 16;
 /// Regions checked between two reads of their tallies.
 const TALLIES: usize = 256;
 /// Bytes that the CPU reference moves at a time.

@@ -59,15 +59,16 @@ pub struct Pattern {
     negate: u32,
 }
 
-fn noise(index: u64, key: u64) -> u64 {
-    let mut x = index.wrapping_mul(0x9e37_79b9_7f4a_7c15).wrapping_add(key);
-    x ^= x >> 32;
-    x = x.wrapping_mul(0xd6e8_feb8_6659_fd93);
-    x ^ (x >> 32)
+/// Ranks take the same seats again after this many chunks, which is once for each thread of a kernel.
+const PERIOD: u64 = 256;
+
+fn mixed(index: u64, key: u64, multiplier: u64) -> u64 {
+    let fold = |x: u64| x ^ (x >> 32);
+    fold(fold(index.wrapping_mul(0x9e37_79b9_7f4a_7c15).wrapping_add(key)).wrapping_mul(multiplier))
 }
 
-fn add_lanes(x: u64, y: u64, sign: u64) -> u64 {
-    ((x & !sign) + (y & !sign)) ^ ((x ^ y) & sign)
+fn noise(index: u64, key: u64) -> u64 {
+    mixed(index, key, 0xd6e8_feb8_6659_fd93)
 }
 
 fn subtract_lanes(x: u64, y: u64, sign: u64) -> u64 {
@@ -109,7 +110,7 @@ impl Pattern {
         if self.kind == RESULT {
             return result ^ self.a;
         }
-        let turn = ((index / 2) as u32)
+        let turn = ((index / 2 % PERIOD) as u32)
             .wrapping_mul(0x9e37_79b9)
             .wrapping_add((self.key >> 32) as u32);
         let role =
@@ -121,20 +122,18 @@ impl Pattern {
         let (pair, second) = (u64::from(seat / 2), seat % 2 == 1);
         let lead = pair == 0;
         let alone = lead && self.active % 2 == 1;
-        let pair_key = self
-            .key
-            .wrapping_add((pair + 1).wrapping_mul(0xc2b2_ae3d_27d4_eb4f));
-        let u = if alone { 0 } else { noise(index, pair_key) };
+        let multiplier = (2 * pair + 1).wrapping_mul(0xc2b2_ae3d_27d4_eb4f);
+        let u = if alone {
+            0
+        } else {
+            mixed(index, self.key, multiplier)
+        };
         let Self {
             sign, unit, a, b, ..
         } = *self;
         match self.kind {
             INT_SUM => {
-                let total = if lead {
-                    add_lanes(drawn * a, b, sign)
-                } else {
-                    0
-                };
+                let total = if lead { drawn * a + b } else { 0 };
                 let x = if second {
                     subtract_lanes(total, u, sign)
                 } else {
@@ -271,7 +270,8 @@ fn integer(base: Pattern, operator: Operator, signed: bool) -> Pattern {
     }
 }
 
-/// The total is `result * ranks` plus a remainder that division towards zero drops.
+/// The total is `result * ranks` plus a remainder that division towards zero drops. No lane of
+/// it carries into the next.
 fn integer_average(sum: Pattern, signed: bool) -> Pattern {
     let (bits, ranks) = (8 * sum.width, u64::from(sum.ranks));
     let lane = u64::MAX >> (64 - bits);

@@ -6,11 +6,11 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::Result;
-use cudarc::driver::sys::CUgraphInstantiate_flags;
 use cudarc::driver::sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_THREAD_LOCAL;
-use cudarc::driver::{CudaGraph, CudaStream, result};
+use cudarc::driver::{CudaStream, result};
 use nccl::{Buffer, Communicator, Group};
 
+use super::graph::{Graph, Graphs};
 use super::layout::{Addresses, Layout};
 use super::task::Task;
 use crate::data::Kernels;
@@ -136,25 +136,16 @@ impl<'a> Crew<'a> {
                 .begin_capture(CU_STREAM_CAPTURE_MODE_THREAD_LOCAL)
         });
         let worked = begun.map_err(Into::into).and_then(|()| self.batch(work));
-        // Every capture is ended, whatever has failed.
-        let end = |gpu: &Gpu| gpu.stream.end_capture(CUgraphInstantiate_flags(0));
-        let graphs: Vec<_> = self.gpus.iter().map(end).collect();
+        // Every capture is ended, whatever has failed, and before any graph is instantiated:
+        // CUDA refuses that while this thread still captures another stream.
+        let ended: Vec<_> = self
+            .gpus
+            .iter()
+            .map(|gpu| Graph::end_capture(&gpu.stream))
+            .collect();
         worked?;
-        Ok(Graphs(
-            graphs
-                .into_iter()
-                .filter_map(Result::transpose)
-                .collect::<Result<_, _>>()?,
-        ))
-    }
-}
-
-/// Captured work. It must be dropped before the communicators.
-pub struct Graphs(Vec<CudaGraph>);
-
-impl Graphs {
-    /// Enqueues one replay.
-    pub fn launch(&self) -> Result<()> {
-        Ok(self.0.iter().try_for_each(CudaGraph::launch)?)
+        let mut graphs: Vec<Graph> = ended.into_iter().collect::<Result<_, _>>()?;
+        graphs.iter_mut().try_for_each(Graph::instantiate)?;
+        Ok(Graphs(graphs))
     }
 }

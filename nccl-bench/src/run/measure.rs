@@ -7,8 +7,9 @@ use anyhow::Result;
 use nccl_fabric::results::{Measurement, Spread};
 
 use super::check::{self, Fault};
-use super::crew::{Crew, Graphs};
+use super::crew::Crew;
 use super::deadline;
+use super::graph::Graphs;
 use super::layout::Contents;
 use super::statistics::{self, Median, Summary};
 use super::task::Task;

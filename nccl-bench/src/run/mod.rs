@@ -7,6 +7,7 @@ mod crew;
 mod deadline;
 mod diagnosis;
 mod failure;
+mod graph;
 mod layout;
 mod log;
 mod measure;

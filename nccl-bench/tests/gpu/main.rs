@@ -54,20 +54,20 @@ fn kernels_agree_with_the_cpu_reference() {
                 element.width() as usize,
                 Reduction::new(element, operator, ranks, 5),
             );
-            let span = skew * width..40_000 - width;
+            let span = skew * width..140_000 - width;
             for pattern in [
                 reduction.input(0),
                 reduction.input(ranks - 1),
                 reduction.result().poison(),
             ] {
-                let mut buffer = Buffer::<u8>::zeros(&stream, 40_000).unwrap();
+                let mut buffer = Buffer::<u8>::zeros(&stream, 140_000).unwrap();
                 let region = Region {
                     address: buffer.address() + span.start as u64,
                     bytes: span.len() as u64,
                     pattern,
                     first: 1 << 33,
                 };
-                let mut wanted = vec![0; 40_000];
+                let mut wanted = vec![0; 140_000];
                 reference::fill(&mut wanted[span.clone()], &pattern, region.first);
                 // SAFETY: the region is inside `buffer`, which belongs to the kernels' stream.
                 unsafe { kernels.fill([region]) }.unwrap();
