@@ -41,7 +41,7 @@ pub fn run(recipe: &Recipe, args: &ExchangeArgs, text: &Text) -> Result<()> {
     }
     let job = Job::builder()
         .agree_on("NCCL version", nccl::library()?.version())
-        .agree_on("flags", format!("{recipe:?}"))
+        .agree_on("set of flags", format!("{recipe:?}"))
         .agree_on(
             "text",
             format!(
