@@ -83,6 +83,25 @@ pub(crate) fn is_idle(stream: &CudaStream) -> Result<bool, DriverError> {
     }
 }
 
+/// Makes `waiter` wait for what `other`, on the same GPU, has queued. Unlike cudarc's `join`, it is
+/// not put off by an error that the context has stored.
+pub(crate) fn join(waiter: &CudaStream, other: &CudaStream) -> Result<(), DriverError> {
+    bind(other.context())?;
+    let event = result::event::create(sys::CUevent_flags::CU_EVENT_DISABLE_TIMING)?;
+    // SAFETY: the event and the stream are alive.
+    let recorded = unsafe { result::event::record(event, other.cu_stream()) };
+    let joined = recorded.and_then(|()| wait(waiter, event));
+    // SAFETY: the event is ours, and a queued wait does not need it any more.
+    joined.and(unsafe { result::event::destroy(event) })
+}
+
+/// Makes `waiter` wait for `event`, which the caller keeps alive.
+pub(crate) fn wait(waiter: &CudaStream, event: sys::CUevent) -> Result<(), DriverError> {
+    bind(waiter.context())?;
+    // SAFETY: the stream and the event are alive.
+    unsafe { sys::cuStreamWaitEvent(waiter.cu_stream(), event, 0) }.result()
+}
+
 /// While it lives, this thread's driver calls do not disturb a capture on another stream.
 pub(crate) struct BesideCapture(CUstreamCaptureMode);
 

@@ -27,7 +27,7 @@ macro_rules! elements {
         #[non_exhaustive]
         #[doc(alias = "ncclDataType_t")]
         pub enum DataType {
-            $(#[doc = concat!("[`", stringify!($rust), "`](type@", stringify!($rust), ")")] $variant,)*
+            $(#[doc = concat!("`", stringify!($rust), "`")] $variant,)*
         }
 
         impl DataType {

@@ -20,6 +20,9 @@ use crate::{Communicator, DataType, Error, Operation, Result, cuda};
 /// that the capture used, so dropping or forgetting any of them, in any order, is harmless. Keep the
 /// buffers to write inputs and read results between replays.
 ///
+/// That covers what the capturing thread does with buffers. cudarc's own calls on a `CudaSlice`, and
+/// graphs made with its `begin_capture`, keep nothing alive, here as anywhere.
+///
 /// ```no_run
 /// # use nccl::{Buffer, Communicator, Graph, ReduceOp};
 /// # let comm = Communicator::from_env()?;
@@ -58,6 +61,7 @@ struct Contents {
 struct Use {
     registrations: Vec<Arc<Registered>>,
     comm: Communicator,
+    _counted: Arc<()>,
     /// A digest of its collectives and their numbers, which tells this graph from any other.
     collectives: Option<u64>,
     /// Its sends and receives, each with a type, a count and a peer.
@@ -107,12 +111,7 @@ impl Graph {
             memory,
         } = &self.contents;
         cuda::bind(stream.context())?;
-        if cuda::is_capturing(stream)? {
-            return Err(Error::invalid(
-                "replay",
-                "a graph cannot be launched into a capture",
-            ));
-        }
+
         let mut homes: Vec<_> = memory
             .iter()
             .map(|memory| &memory.home)
@@ -120,7 +119,15 @@ impl Graph {
             .collect();
         homes.sort_by_key(|home| home.cu_stream());
         homes.dedup();
-        homes.iter().try_for_each(|home| stream.join(home))?;
+        for stream in homes.iter().chain([&stream]) {
+            if cuda::is_capturing(stream)? {
+                return Err(Error::invalid(
+                    "replay",
+                    "its stream, or its memory's, is being captured",
+                ));
+            }
+        }
+        homes.iter().try_for_each(|home| cuda::join(stream, home))?;
 
         let mut calls: Vec<_> = uses.iter().map(Use::calls).collect();
         let mut lanes: Vec<_> = uses
@@ -135,7 +142,7 @@ impl Graph {
         };
         let launched = launch(&mut lanes, Mode::Replay(&replay));
         drop(lanes);
-        homes.iter().try_for_each(|home| home.join(stream))?;
+        homes.iter().try_for_each(|home| cuda::join(home, stream))?;
         launched
     }
 }
@@ -269,6 +276,12 @@ pub(crate) fn admit(comm: &Communicator, stream: &CudaStream, calls: &[Call<'_>]
         "a graph cannot keep a CudaSlice alive; use a nccl::Buffer"
     } else if shared.policy.trusted {
         return Ok(());
+    } else if calls
+        .iter()
+        .flat_map(Call::regions)
+        .any(|region| region.is_foreign())
+    {
+        "a graph cannot keep a raw view's memory alive; use a nccl::Buffer, or Builder::trust_calls"
     } else if !ours {
         "the stream is being captured, but not by Graph::capture; use that, or Builder::trust_calls"
     } else if shared.size > 1 && shared.peers.is_none() {
@@ -299,6 +312,7 @@ pub(crate) fn note(comm: &Communicator, stream: &CudaStream, calls: &[Call<'_>])
             uses.push(Use {
                 registrations: Vec::new(),
                 comm: comm.clone(),
+                _counted: comm.shared().graphs.clone(),
                 collectives: None,
                 transfers: Vec::new(),
             });

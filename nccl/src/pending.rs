@@ -146,14 +146,7 @@ impl<D> Pending<D> {
             .data
             .take()
             .ok_or_else(|| Error::invalid("await", "the handle has already finished"))?;
-        let wait = |home: &Arc<CudaStream>| {
-            cuda::bind(home.context())?;
-            // SAFETY: the stream and the event are alive.
-            unsafe {
-                cudarc::driver::sys::cuStreamWaitEvent(home.cu_stream(), self.done.cu_event(), 0)
-            }
-            .result()
-        };
+        let wait = |home: &Arc<CudaStream>| cuda::wait(home, self.done.cu_event());
         if let Err(cause) = self.homes.iter().try_for_each(wait) {
             std::mem::forget(data);
             return Err(Error::cuda("ordering a finished operation", cause));

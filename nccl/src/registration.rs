@@ -170,20 +170,21 @@ impl Registered {
     fn deregister(&self) -> bool {
         let (shared, backoff) = (self.comm.shared(), Backoff::new());
         // The lock comes first, so that no further launch can rely on the registration.
-        let calls = lock(&shared.calls);
+        let calls = shared.enter();
         let begun = shared.progress.begun();
-        while !shared.progress.finished(begun) && shared.failure.get().is_none() {
+        // An open batch cannot finish meanwhile, and aborting deregisters everything anyway.
+        let must_keep = || shared.batches.any_open() || shared.failure.get().is_some();
+        while !shared.progress.finished(begun) && !must_keep() {
             if backoff.waited() > comm::drop_limit() {
                 return false;
             }
             backoff.pause();
         }
-        lock(&shared.registry.0).retain(|entry| !std::ptr::eq(entry.registered.as_ptr(), self));
-        if shared.failure.get().is_some() {
-            // Aborting deregisters everything.
+        if must_keep() {
             shared.keep_until_closed(self.memory.clone());
             return true;
         }
+        lock(&shared.registry.0).retain(|entry| !std::ptr::eq(entry.registered.as_ptr(), self));
         let (functions, comm) = (shared.handle.library.functions(), shared.handle.raw);
         let status = match (
             self.handle.is_null() || cuda::bind(&shared.context).is_err(),

@@ -150,9 +150,8 @@ fn text(comparison: &Comparison, all: bool) -> String {
                 compared.differences.join("; ")
             ));
         }
-        if let [old, new] = compared.verdicts
-            && old != new
-        {
+        let [old, new] = compared.verdicts;
+        if old != new {
             text += &format!("  Verdict: {old} -> {new}.\n");
         }
         text += &table(&compared.changes, all);

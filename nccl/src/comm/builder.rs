@@ -60,8 +60,8 @@ impl Builder {
     ///
     /// # Safety
     /// On this communicator and its children, all ranks' calls and replays match in operation, type,
-    /// count, root and window offset. Memory and registrations used in a capture that `Graph` did
-    /// not begin outlive its replays, and that graph is destroyed before the communicator.
+    /// count, root and window offset. Raw views used in any capture, and memory and registrations used in one that `Graph` did
+    /// not begin, outlive its replays, and that graph is destroyed before the communicator is finalized or dropped.
     pub unsafe fn trust_calls(mut self) -> Self {
         self.policy.trusted = true;
         self

@@ -15,6 +15,7 @@ use nccl_sys::{Functions, Library, ncclComm, ncclComm_t, ncclConfig_t, ncclResul
 
 use super::settings::variable;
 use super::shared::Parts;
+use super::stragglers::join_within;
 use super::{Communicator, Shared, UniqueId};
 use crate::config::RawConfig;
 use crate::cuda::{self, lock};
@@ -197,6 +198,21 @@ impl Creation {
                 "NCCL works in a GPU's primary context; use CudaContext::new",
             ));
         }
+        let shares = |name: &&str| variable(name).is_some_and(|text| text != "0");
+        let sharing = [
+            "NCCL_COMM_SPLIT_SHARE_RESOURCES",
+            "NCCL_COMM_SHRINK_SHARE_RESOURCES",
+        ];
+        if let Some(name) = sharing
+            .into_iter()
+            .find(shares)
+            .filter(|_| parent.is_some())
+        {
+            let reason = format!(
+                "with {name}, one communicator's failure would silently spoil another's results; unset it"
+            );
+            return Err(Error::invalid(operation, reason));
+        }
         let (library, mut config) = (library()?, policy.config.clone());
         if policy.require_rdma {
             refuse_other_network("Config::network", config.network.replace("IB".to_owned()))?;
@@ -277,8 +293,8 @@ impl Creation {
         };
         if let Some(parent) = &self.parent {
             // Only the parent's flags can release a child that has no handle yet.
-            parent.fail(error.clone());
             parent.control.escalate.store(thread.is_some(), SeqCst);
+            parent.fail(error.clone());
         }
         self.abandon(slot, thread);
         Err(error)
@@ -332,20 +348,25 @@ impl Creation {
     fn abandon(&self, slot: Arc<Slot>, thread: Option<JoinHandle<Result<()>>>) {
         slot.abandoned.store(true, SeqCst);
         let (library, config) = (self.library, self.config.clone());
+        // A grown communicator has flags of its own.
+        let parent = self.parent.clone().filter(|_| self.operation != "grow");
         let cleaner = cuda::spawn("nccl-abandon", &self.context, move || {
-            let mut thread = thread;
-            if thread.is_some() {
-                // Lets a thread that only polls see that it was abandoned.
+            let running = || thread.as_ref().is_some_and(|thread| !thread.is_finished());
+            while running() && (parent.is_some() || slot.handle.load(SeqCst).is_null()) {
+                sleep(STEP);
+            }
+            if running() {
+                // Lets NCCL finish filling the handle in, and a thread that only polls leave.
                 sleep(50 * STEP);
             }
-            let mut join = || drop(thread.take().map(JoinHandle::join));
-            if slot.handle.load(SeqCst).is_null() {
-                join();
+            match (slot.take(library), parent) {
+                (Some(handle), Some(parent)) => lock(&parent.control.orphans).push(handle),
+                (Some(handle), None) => drop(handle.abort(|| thread.map(JoinHandle::join))),
+                (None, _) => {}
             }
-            slot.take(library).map(|handle| handle.abort(join));
             drop(config);
         });
-        if !cleaner.is_ok_and(|cleaner| finishes(cleaner, GRACE)) {
+        if !cleaner.is_ok_and(|cleaner| join_within(cleaner, GRACE)) {
             warn(format_args!(
                 "rank {}: left NCCL's {} behind on a thread: it is stuck",
                 self.rank, self.operation
@@ -399,13 +420,4 @@ fn refuse_other_network(source: &str, network: Option<String>) -> Result<()> {
         )),
         None => Ok(()),
     }
-}
-
-/// Joins `thread` if it ends within `limit`.
-fn finishes<T>(thread: JoinHandle<T>, limit: Duration) -> bool {
-    let start = Instant::now();
-    while !thread.is_finished() && start.elapsed() < limit {
-        sleep(STEP);
-    }
-    thread.is_finished() && thread.join().is_ok()
 }

@@ -8,6 +8,7 @@ use std::time::{Duration, Instant};
 use nccl_sys::{NCCL_SUSPEND_MEM, Version, ncclCommMemStat_t, ncclResult_t};
 
 use super::shared::Phase;
+use super::stragglers::join_within;
 use super::{Communicator, Shared, drop_limit};
 use crate::error::warn;
 use crate::handle::REVOKE;
@@ -62,7 +63,7 @@ impl Communicator {
     /// Fails the communicator on every rank, which releases all that waits on it. It returns at once,
     /// from any thread, any number of times. Local.
     ///
-    /// Where NCCL can, it is revoked and not yet aborted; either way it can still
+    /// Where NCCL can, and no graph has used it, it is revoked and not yet aborted; either way it can still
     /// [`shrink`](Self::shrink).
     #[doc(alias = "ncclCommAbort")]
     pub fn abort(&self) {
@@ -71,7 +72,7 @@ impl Communicator {
         shared.fail(Error::Aborted { rank: shared.rank });
     }
 
-    /// [`abort`](Self::abort)s, then waits until none of the communicator's work is left on the GPU.
+    /// [`abort`](Self::abort)s, then waits until NCCL has been stopped.
     /// Local. Needs NCCL 2.28.7.
     ///
     /// # Errors
@@ -118,12 +119,18 @@ impl Communicator {
     /// should call it, or none; [`close`](Self::close) and dropping include it.
     ///
     /// # Errors
-    /// The communicator's failure.
+    /// If a graph still uses the communicator, or it has failed.
     #[doc(alias = "ncclCommFinalize")]
     pub fn finalize(&self) -> Result<()> {
         let shared = self.shared();
         shared.drain()?;
         shared.together(Signature::plain(Operation::Finalize, 0), |_| {
+            if Arc::strong_count(&shared.graphs) > 1 {
+                return Err(shared.invalid(
+                    "finalize",
+                    "NCCL would wait for ever for its graphs; drop them first",
+                ));
+            }
             shared.set_phase(Phase::Finalized);
             // SAFETY: the communicator is alive and locked.
             shared.settle("finalize", unsafe {
@@ -248,6 +255,7 @@ impl Owner {
                 } else {
                     name_ranks(&ranks)
                 };
+                join_within(watchdog, Duration::ZERO);
                 let report =
                     format!("leaked the communicator, whose teardown still waits for {cause}");
                 return Err(Error::Deadline {

@@ -7,6 +7,7 @@ mod lifecycle;
 mod resize;
 mod settings;
 mod shared;
+mod stragglers;
 
 use std::fmt;
 use std::sync::Arc;
@@ -165,16 +166,7 @@ impl Communicator {
     #[doc(alias = "ncclCommGetAsyncError")]
     pub fn check(&self) -> Result<()> {
         let shared = self.shared();
-        // A process that was stopped has yet to hear that its peers gave up on it.
-        if shared.peers.is_some() && shared.control.is_stale() {
-            let backoff = Backoff::new();
-            while shared.control.is_stale()
-                && shared.failure.get().is_none()
-                && backoff.waited() < Duration::from_secs(2)
-            {
-                backoff.pause();
-            }
-        }
+        shared.catch_up();
         shared.unfailed()?;
         shared.poll().unwrap_or_else(|error| shared.fail(error));
         shared.unfailed()
@@ -260,8 +252,7 @@ impl Communicator {
     /// If the communicator has failed.
     pub fn with_raw<R>(&self, call: impl FnOnce(ncclComm_t) -> R) -> Result<R> {
         let shared = self.shared();
-        let _calls = cuda::lock(&shared.calls);
-        shared.unfailed()?;
+        let _calls = shared.enter()?;
         cuda::bind(&shared.context)?;
         Ok(call(shared.handle.raw))
     }

@@ -3,7 +3,7 @@
 use std::fmt::Display;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicBool, AtomicU8, AtomicU64};
-use std::sync::{Arc, Mutex, OnceLock};
+use std::sync::{Arc, Mutex, MutexGuard, OnceLock, TryLockError};
 use std::thread::Thread;
 use std::time::{Duration, Instant};
 
@@ -51,6 +51,8 @@ pub(crate) struct Shared {
     pub(crate) batches: Batches,
     pub(crate) registry: Registry,
     pub(crate) side: Side,
+    /// Each graph that uses the communicator holds a clone.
+    pub(crate) graphs: Arc<()>,
     pub(crate) control: Control,
     pub(super) watchdog: OnceLock<Thread>,
     /// Four bytes on the GPU for barriers.
@@ -103,6 +105,7 @@ impl Shared {
             batches: Batches::default(),
             registry: Registry::default(),
             side: Side::default(),
+            graphs: Arc::default(),
             control: Control {
                 surveyed: crate::watch::now().into(),
                 ..Control::default()
@@ -195,10 +198,33 @@ impl Shared {
         failure.clone()
     }
 
+    /// Takes `calls`, unless the communicator has failed: then its holder may never return.
+    #[inline]
+    pub(crate) fn enter(&self) -> Result<MutexGuard<'_, ()>> {
+        let calls = self
+            .calls
+            .try_lock()
+            .ok()
+            .map_or_else(|| self.queue(), Ok)?;
+        self.unfailed().map(|()| calls)
+    }
+
+    #[cold]
+    fn queue(&self) -> Result<MutexGuard<'_, ()>> {
+        let backoff = Backoff::new();
+        loop {
+            match self.calls.try_lock() {
+                Ok(calls) => return Ok(calls),
+                Err(TryLockError::Poisoned(poisoned)) => return Ok(poisoned.into_inner()),
+                Err(TryLockError::WouldBlock) => self.unfailed()?,
+            }
+            backoff.pause();
+        }
+    }
+
     /// Whether an operation may start. The caller holds `calls`.
     #[inline]
     pub(crate) fn ready(&self, operation: &'static str) -> Result<()> {
-        self.unfailed()?;
         match self.is(Phase::Ready) {
             true => Ok(()),
             false if self.is(Phase::Suspended) => {
@@ -222,10 +248,17 @@ impl Shared {
             Error::Nccl { status, .. } => *status == ncclResult_t::ncclInvalidArgument,
             error => matches!(error, Error::Invalid { .. } | Error::Unsupported { .. }),
         };
-        if !refused && self.failure.get().is_none() {
-            self.fail(self.explain(error.clone()));
+        if !refused {
+            self.fail_with_cause(error.clone());
         }
         self.unfailed().err().unwrap_or(error)
+    }
+
+    /// As [`fail`](Self::fail), with the root cause if the job knows one.
+    pub(crate) fn fail_with_cause(&self, error: Error) {
+        if self.failure.get().is_none() {
+            self.fail(self.explain(error));
+        }
     }
 
     /// Puts the root cause in front of a broken connection.
@@ -304,8 +337,7 @@ impl Shared {
         operation: &'static str,
         call: impl FnOnce(&Functions, ncclComm_t) -> ncclResult_t,
     ) -> Result<()> {
-        let _calls = lock(&self.calls);
-        self.unfailed()?;
+        let _calls = self.enter()?;
         cuda::bind(&self.context)?;
         self.settle(
             operation,
@@ -320,13 +352,12 @@ impl Shared {
         signature: Signature,
         step: impl FnOnce(u64) -> Result<R>,
     ) -> Result<R> {
-        let (calls, operation) = (lock(&self.calls), signature.operation());
+        let (calls, operation) = (self.enter()?, signature.operation());
         match operation {
             Operation::Resume if !self.is(Phase::Suspended) => {
-                self.unfailed()?;
                 return Err(self.invalid("resume", "the communicator is not suspended"));
             }
-            Operation::Resume => self.unfailed()?,
+            Operation::Resume => {}
             _ => self.ready(operation.name())?,
         }
         cuda::bind(&self.context)?;
@@ -338,6 +369,7 @@ impl Shared {
                 number,
                 signature,
                 more: 0,
+                replay: false,
             },
             || {
                 if in_step {
@@ -380,7 +412,7 @@ impl Shared {
             let _ = unsafe { result::free_sync(self.scratch) };
         } else {
             warn(format_args!(
-                "rank {}: leaked the watchdog's 16 KiB: a stream is still busy",
+                "rank {}: leaked the watchdog's 32 KiB: a stream is still busy",
                 self.rank
             ));
         }

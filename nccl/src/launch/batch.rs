@@ -6,7 +6,7 @@ use cudarc::driver::CudaStream;
 
 use crate::cuda::{self, lock};
 use crate::watch::{Launch, Mark};
-use crate::{Communicator, Error, Operation, Result};
+use crate::{Communicator, Error, Result};
 
 /// The open batches of one communicator. They change only under its lock.
 #[derive(Debug, Default)]
@@ -21,6 +21,10 @@ struct Batch {
 }
 
 impl Batches {
+    pub(crate) fn any_open(&self) -> bool {
+        !lock(&self.0).is_empty()
+    }
+
     /// The mark that the launch must end itself, unless it is part of a batch.
     pub(super) fn begin(
         &self,
@@ -31,7 +35,7 @@ impl Batches {
     ) -> Result<Option<Mark>> {
         let (mut batches, key) = (lock(&self.0), (stream.cu_stream().addr(), capturing));
         match batches.iter_mut().find(|batch| batch.key == key) {
-            Some(batch) if launch.signature.operation() != Operation::Replay => {
+            Some(batch) if !launch.replay => {
                 if batch.mark.is_none() {
                     batch.mark = Some(begin()?);
                 }
@@ -76,7 +80,7 @@ impl<'a> Open<'a> {
         shared.on_device("batch", "the stream", stream.context())?;
         cuda::bind(&shared.context)?;
         let key = (stream.cu_stream().addr(), cuda::is_capturing(stream)?);
-        let (_calls, mut batches) = (lock(&shared.calls), lock(&shared.batches.0));
+        let (_calls, mut batches) = (shared.enter()?, lock(&shared.batches.0));
         if batches.iter().any(|batch| batch.key == key) {
             return Ok(None);
         }
@@ -88,7 +92,7 @@ impl<'a> Open<'a> {
 impl Drop for Open<'_> {
     fn drop(&mut self) {
         let shared = self.comm.shared();
-        let (_calls, mut batches) = (lock(&shared.calls), lock(&shared.batches.0));
+        let (_calls, mut batches) = (shared.enter(), lock(&shared.batches.0));
         let mark = batches
             .extract_if(.., |batch| batch.key == self.key)
             .find_map(|batch| batch.mark);

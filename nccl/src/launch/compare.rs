@@ -19,8 +19,7 @@ pub(super) fn lanes(lanes: &[Lane<'_, '_>], mode: Mode<'_>) -> Result<()> {
         for Lane { shared, calls, .. } in &compared {
             let Some(peers) = &shared.peers else { continue };
             for call in &**calls {
-                step(shared, peers, claim(shared, call))
-                    .map_err(|error| shared.fail_unless_refused(error))?;
+                step(shared, peers, claim(shared, call))?;
             }
         }
         Ok::<(), Error>(())

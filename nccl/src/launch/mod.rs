@@ -3,18 +3,19 @@
 mod batch;
 mod compare;
 mod group;
+mod rounds;
 
 use std::sync::MutexGuard;
 
 use cudarc::driver::{CudaStream, DriverError};
-use nccl_sys::ncclResult_t;
+use nccl_sys::{Library, ncclResult_t};
 
 pub(crate) use batch::Batches;
 pub(crate) use compare::compare_one;
 pub use group::Group;
 
 use crate::comm::Shared;
-use crate::cuda::{self, Backoff, lock};
+use crate::cuda::{self, Backoff};
 use crate::handle::{grouped, is_failure};
 use crate::library::{newer, outcome};
 use crate::memory::Claim;
@@ -51,19 +52,19 @@ pub(crate) fn launch(lanes: &mut [Lane<'_, '_>], mode: Mode<'_>) -> Result<()> {
         lane.check()?;
     }
     match lanes {
-        [lane] => lane.lock = Some(lock(&lane.shared.calls)),
-        _ => lock_all(lanes),
+        [lane] => lane.lock = Some(lane.shared.enter()?),
+        _ => lock_all(lanes)?,
     }
     for lane in &*lanes {
         lane.shared.ready(lane.name())?;
     }
     let mut careful = false;
     for lane in &mut *lanes {
-        lane.record();
+        lane.record(mode);
         careful |= lane.capturing || lane.compares(mode);
     }
-    if careful {
-        compare::lanes(lanes, mode)?;
+    if careful && let Err(error) = compare::lanes(lanes, mode) {
+        return Err(give_up(lanes, mode, error));
     }
 
     let several = lanes.len() > 1;
@@ -77,19 +78,20 @@ pub(crate) fn launch(lanes: &mut [Lane<'_, '_>], mode: Mode<'_>) -> Result<()> {
         }
     }
     if let Err(error) = result {
-        return Err(give_up(lanes, error));
+        return Err(give_up(lanes, mode, error));
     }
     lanes.iter().try_for_each(|lane| lane.shared.unfailed())
 }
 
 /// Locks each communicator once, in an order that every thread shares.
-fn lock_all(lanes: &mut [Lane<'_, '_>]) {
+fn lock_all(lanes: &mut [Lane<'_, '_>]) -> Result<()> {
     let mut order: Vec<_> = lanes.iter_mut().collect();
     order.sort_by_key(|lane| lane.shared as *const Shared);
     order.dedup_by_key(|lane| lane.shared as *const Shared);
     for lane in order {
-        lane.lock = Some(lock(&lane.shared.calls));
+        lane.lock = Some(lane.shared.enter()?);
     }
+    Ok(())
 }
 
 /// Orders each stream behind its memory's earlier uses, and only then marks the start.
@@ -135,7 +137,7 @@ fn issue(lanes: &[Lane<'_, '_>]) -> Result<()> {
                 .handle
                 .settle(unsafe { call.issue(first.target()) })
         }
-        _ => issue_group(first, lanes),
+        _ => issue_group(first.shared.handle.library, lanes),
     };
     if status == ncclResult_t::ncclSuccess {
         return Ok(());
@@ -152,20 +154,25 @@ fn issue(lanes: &[Lane<'_, '_>]) -> Result<()> {
     )
 }
 
-fn issue_group(first: &Lane<'_, '_>, lanes: &[Lane<'_, '_>]) -> ncclResult_t {
-    let issue_all = || {
-        let status = grouped(first.shared.handle.library, || {
+fn issue_group(library: &Library, lanes: &[Lane<'_, '_>]) -> ncclResult_t {
+    let rounds = rounds::rounds(lanes);
+    let issue_round = |round: usize| {
+        let status = grouped(library, || {
+            let mut rounds = rounds.iter();
             for lane in lanes {
                 if cuda::bind(&lane.shared.context).is_err() {
                     return ncclResult_t::ncclUnhandledCudaError;
                 }
-                // SAFETY: each call was checked and claimed, and the lock is held on a live communicator.
-                let mut statuses = lane
+                for call in lane
                     .calls
                     .iter()
-                    .map(|call| unsafe { call.issue(lane.target()) });
-                if let Some(failure) = statuses.find(|&status| is_failure(status)) {
-                    return failure;
+                    .filter(|_| rounds.next().is_none_or(|&its| its == round))
+                {
+                    // SAFETY: the call was checked and claimed, and the lock is held on a live communicator.
+                    let status = unsafe { call.issue(lane.target()) };
+                    if is_failure(status) {
+                        return status;
+                    }
                 }
             }
             ncclResult_t::ncclSuccess
@@ -178,6 +185,12 @@ fn issue_group(first: &Lane<'_, '_>, lanes: &[Lane<'_, '_>]) -> ncclResult_t {
         settled.fold(ncclResult_t::ncclSuccess, |first, next| {
             if is_failure(first) { first } else { next }
         })
+    };
+    let issue_all = || {
+        let mut statuses = (0..=rounds.iter().copied().max().unwrap_or(0)).map(issue_round);
+        statuses
+            .find(|&status| is_failure(status))
+            .unwrap_or(ncclResult_t::ncclSuccess)
     };
     // Under capture no mark is written yet, but a first use still connects, and may wait for peers.
     let watched = lanes.iter().filter(|lane| lane.capturing);
@@ -205,14 +218,15 @@ fn on_hosts<R>(lanes: &[&Lane<'_, '_>], wait: &dyn Fn() -> R) -> R {
 
 /// Fails the communicators, unless NCCL only refused the arguments and launched nothing.
 #[cold]
-fn give_up(lanes: &mut [Lane<'_, '_>], error: Error) -> Error {
-    for lane in &mut *lanes {
-        lane.lock = None;
-    }
-    let errors: Vec<_> = lanes
-        .iter()
-        .map(|lane| lane.shared.fail_unless_refused(error.clone()))
-        .collect();
+fn give_up(lanes: &mut [Lane<'_, '_>], mode: Mode<'_>, error: Error) -> Error {
+    let fail = |lane: &Lane<'_, '_>| {
+        // Peers that have compared the call will launch it, and would pair it with our next.
+        if lane.compares(mode) {
+            lane.shared.fail_with_cause(error.clone());
+        }
+        lane.shared.fail_unless_refused(error.clone())
+    };
+    let errors: Vec<_> = lanes.iter().map(fail).collect();
     errors.into_iter().next().unwrap_or(error)
 }
 
@@ -266,12 +280,14 @@ impl<'a, 'op> Lane<'a, 'op> {
     fn check(&mut self) -> Result<()> {
         let shared = self.shared;
         shared.on_device(self.name(), "the stream", self.stream.context())?;
+        let mut away = false;
         for call in &mut *self.calls {
             let name = call.operation.name();
             call.measure(shared.rank, shared.size)
                 .map_err(|reason| shared.invalid(name, reason))?;
             for region in call.regions() {
                 shared.on_device(name, "the memory", region.home().context())?;
+                away |= !region.is_home(self.stream);
             }
             if matches!(
                 call.operation,
@@ -287,13 +303,28 @@ impl<'a, 'op> Lane<'a, 'op> {
         let capturing = cuda::is_capturing(self.stream);
         self.capturing = capturing.map_err(|cause| Error::cuda(self.name(), cause))?;
         if self.capturing {
-            graph::admit(self.comm, self.stream, self.calls)?;
+            return graph::admit(self.comm, self.stream, self.calls);
+        }
+        if away {
+            self.refuse_captured_homes()?;
+        }
+        Ok(())
+    }
+
+    /// Waiting for a stream that is being captured would draw this one into the capture unnoticed.
+    fn refuse_captured_homes(&self) -> Result<()> {
+        for region in self.calls.iter().flat_map(Call::regions) {
+            if cuda::is_capturing(region.home())? {
+                let reason =
+                    "the memory's own stream is being captured; run the operation on that stream";
+                return Err(self.shared.invalid(self.name(), reason));
+            }
         }
         Ok(())
     }
 
     #[inline(always)]
-    fn record(&mut self) {
+    fn record(&mut self, mode: Mode<'_>) {
         let more = self.calls.len().saturating_sub(1);
         for call in &*self.calls {
             let (signature, collective) = (call.signature(), call.operation.is_collective());
@@ -306,6 +337,7 @@ impl<'a, 'op> Lane<'a, 'op> {
                     number,
                     signature,
                     more,
+                    replay: matches!(mode, Mode::Replay(_)),
                 });
             }
         }

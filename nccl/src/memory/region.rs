@@ -14,7 +14,7 @@ use cudarc::driver::{
 };
 
 use super::Allocation;
-use crate::graph;
+use crate::{cuda, graph};
 
 /// Invariant: `start..start + bytes` lies inside the backing memory.
 #[derive(Debug)]
@@ -148,6 +148,10 @@ impl<'a> Region<'a> {
         matches!(self.backing, Backing::Foreign(_) | Backing::Ours(_)).then_some(self.start)
     }
 
+    pub(crate) fn is_foreign(&self) -> bool {
+        matches!(self.backing, Backing::Foreign(_))
+    }
+
     /// Makes the [`Graph`](crate::Graph) that this thread is capturing, if any, keep the memory.
     pub(crate) fn keep_in_graph(&self) {
         if let Backing::Ours(allocation) = self.backing {
@@ -156,7 +160,7 @@ impl<'a> Region<'a> {
     }
 
     #[inline]
-    fn is_home(&self, stream: &CudaStream) -> bool {
+    pub(crate) fn is_home(&self, stream: &CudaStream) -> bool {
         self.home().cu_stream() == stream.cu_stream()
     }
 
@@ -173,8 +177,11 @@ impl<'a> Region<'a> {
             Backing::Exclusive(view) => defuse(view.device_ptr_mut(stream)),
         };
         let event = event.filter(|_| self.home().context().is_managing_stream_synchronization());
-        if event.is_none() && !capturing && !self.is_home(stream) {
-            stream.join(self.home())?;
+        if event.is_some() {
+            // cudarc stores a failed wait, and skips its waits while an error is stored.
+            stream.context().check_err()?;
+        } else if !capturing && !self.is_home(stream) {
+            cuda::join(stream, self.home())?;
         }
         Ok(Claim {
             address: base + self.start,
@@ -191,7 +198,7 @@ impl<'a> Region<'a> {
         rejoin: bool,
     ) -> Result<(), DriverError> {
         if rejoin && !self.is_home(stream) {
-            self.home().join(stream)?;
+            cuda::join(self.home(), stream)?;
         }
         claim.event.map_or(Ok(()), |event| {
             // SAFETY: the event belongs to the allocation that `self` still borrows.
@@ -238,7 +245,7 @@ fn defuse((address, mut guard): (u64, SyncOnDrop<'_>)) -> (u64, Option<CUevent>)
 /// Orders one of cudarc's calls on `stream` with `home`. Its guard cannot make one stream wait for
 /// another, so away from home the host waits instead.
 pub(super) fn lend<'b>(home: &CudaStream, stream: &'b CudaStream) -> SyncOnDrop<'b> {
-    if home == stream || crate::cuda::is_capturing(stream) == Ok(true) {
+    if home == stream || cuda::is_capturing(stream) == Ok(true) {
         return SyncOnDrop::Sync(None);
     }
     stream.context().record_err(stream.join(home));

@@ -78,7 +78,7 @@ macro_rules! views {
             /// # Safety
             /// `address` is aligned for `T` and starts `len` elements on `stream`'s GPU. They may be
             /// read, and through a [`ViewMut`] written, until the work queued on `stream` by the end
-            /// of `'a` has finished, and by any graph that captured them for as long as it is replayed.
+            /// of `'a` has finished.
             #[inline]
             pub unsafe fn from_raw(stream: &'a Arc<CudaStream>, address: u64, len: usize) -> Self {
                 // SAFETY: the caller's promise.

@@ -15,7 +15,6 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed};
 use cudarc::driver::sys::{self, CU_MEMHOSTALLOC_DEVICEMAP, CU_MEMHOSTALLOC_PORTABLE, CUresult};
 use cudarc::driver::{CudaStream, DriverError};
 
-use crate::Operation;
 use crate::cuda::lock;
 use crate::op::Signature;
 
@@ -25,12 +24,9 @@ const QUEUED: u32 = 0;
 const RUNNING: u32 = 1;
 const DONE: u32 = 2;
 
-/// The word after the slots is shared by all captured launches: zero outside them, else twice a
-/// launch's place in `captured`, from 1. The watchdog sets the low bit, so that the next replay's
-/// write shows as progress.
-const REPLAY: usize = SLOTS;
-const SEEN: u32 = 1;
-const MAX_CAPTURED: usize = 1 << 16;
+/// After the slots come as many words for captured launches, which are zero except during a replay
+/// of theirs. The watchdog changes `RUNNING` to `SEEN`, so that the next replay shows as progress.
+const SEEN: u32 = 3;
 
 /// One or more operations launched together, known by the first collective among them.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -39,6 +35,8 @@ pub(crate) struct Launch {
     pub(crate) signature: Signature,
     /// How many more operations there are.
     pub(crate) more: usize,
+    /// It is a whole graph, whose own launches have marks of their own.
+    pub(crate) replay: bool,
 }
 
 impl Launch {
@@ -117,7 +115,7 @@ struct State {
 impl Progress {
     /// The communicator's context must be current.
     pub(crate) fn new() -> Result<Self, DriverError> {
-        let (mut words, mut address, len) = (null_mut(), 0, SLOTS + 1);
+        let (mut words, mut address, len) = (null_mut(), 0, 2 * SLOTS);
         // SAFETY: `words` is writable.
         unsafe {
             sys::cuMemHostAlloc(
@@ -148,7 +146,7 @@ impl Progress {
         if state.freed {
             &GONE
         } else {
-            // SAFETY: callers pass a slot or `REPLAY`, and the memory has not been freed.
+            // SAFETY: callers pass one of the words, and the memory has not been freed.
             unsafe { &*self.words.add(index) }
         }
     }
@@ -187,14 +185,14 @@ impl Progress {
         capturing: bool,
     ) -> Result<Option<Mark>, DriverError> {
         let mut state = lock(&self.state);
-        let (index, value) = if capturing {
-            let place = state.captures % MAX_CAPTURED;
+        let index = if capturing {
+            let place = state.captures % SLOTS;
             state.captures += 1;
             match state.captured.get_mut(place) {
                 Some(old) => *old = launch,
                 None => state.captured.push(launch),
             }
-            (REPLAY, 2 * (place as u32 + 1))
+            SLOTS + place
         } else {
             if state.launches.len() == SLOTS {
                 self.retire(&mut state);
@@ -205,18 +203,17 @@ impl Progress {
             let index = (state.retired as usize + state.launches.len()) % SLOTS;
             self.word(&state, index).store(QUEUED, Relaxed);
             state.launches.push_back((launch, group));
-            (index, RUNNING)
+            index
         };
         drop(state);
-        // A graph holds other kernels too; the launches inside it have marks of their own.
-        if launch.signature.operation() != Operation::Replay {
-            self.write(stream, index, value)?;
+        if !launch.replay {
+            self.write(stream, index, RUNNING)?;
         }
         Ok(Some(Mark(index)))
     }
 
     pub(crate) fn end(&self, stream: &CudaStream, Mark(index): Mark) -> Result<(), DriverError> {
-        self.write(stream, index, if index == REPLAY { 0 } else { DONE })
+        self.write(stream, index, if index >= SLOTS { 0 } else { DONE })
     }
 
     /// Runs `wait`, which blocks on the host for other ranks, where the watchdog can see it.
@@ -228,6 +225,10 @@ impl Progress {
         let result = wait();
         lock(&self.state).host = None;
         result
+    }
+
+    pub(crate) fn has_captured(&self) -> bool {
+        lock(&self.state).captures > 0
     }
 
     /// How many launches have begun. They have all finished when [`finished`](Self::finished) says so.
@@ -247,19 +248,19 @@ impl Progress {
         let mut state = lock(&self.state);
         self.retire(&mut state);
         let oldest = state.launches.front().copied();
-        let replay = self.word(&state, REPLAY).load(Acquire);
-        if let Some(&captured) = state.captured.get((replay as usize / 2).wrapping_sub(1)) {
-            if replay & SEEN == 0 {
-                let _ = self.word(&state, REPLAY).compare_exchange(
-                    replay,
-                    replay | SEEN,
-                    Relaxed,
-                    Relaxed,
-                );
-                state.steps += 1;
+        let mut replaying = None;
+        for place in 0..state.captured.len() {
+            let word = self.word(&state, SLOTS + place);
+            if word.load(Acquire) != 0 {
+                let fresh = word
+                    .compare_exchange(RUNNING, SEEN, Relaxed, Relaxed)
+                    .is_ok();
+                state.steps += u64::from(fresh);
+                replaying.get_or_insert(state.captured[place]);
             }
-            let graph =
-                oldest.filter(|(launch, _)| launch.signature.operation() == Operation::Replay);
+        }
+        if let Some(captured) = replaying {
+            let graph = oldest.filter(|(launch, _)| launch.replay);
             let number = graph.map_or(captured.number, |(launch, _)| launch.number);
             return Activity::Waiting(Launch { number, ..captured }, !state.steps);
         }

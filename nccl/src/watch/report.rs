@@ -241,6 +241,7 @@ mod tests {
             number: 42,
             signature: Signature::new(Operation::AllReduce, DataType::F32, 1_000_000, sum, 0),
             more: 0,
+            replay: false,
         }
     }
 

@@ -10,7 +10,8 @@ use std::time::{Duration, Instant};
 
 use super::{Activity, Failure, Launch, Status, Survey};
 use crate::comm::Shared;
-use crate::cuda::lock;
+use crate::cuda::{Backoff, lock};
+use crate::handle::Handle;
 use crate::library::outcome;
 use crate::{Error, Result};
 
@@ -22,8 +23,6 @@ const STOPPED: Duration = Duration::from_secs(1);
 const NEWS: Duration = Duration::from_millis(200);
 /// A rank may exit without closing as soon as its own part is done; the others are then done too.
 const LAST_WORDS: Duration = Duration::from_millis(500);
-/// How long a launch may still wait after revoking before the handle is aborted as well.
-const REVOKED: Duration = Duration::from_secs(1);
 /// The longest that a peer's own kernels may hold the deadline back.
 const PATIENCE: Duration = Duration::from_secs(3600);
 
@@ -51,20 +50,38 @@ pub(crate) struct Control {
     pub(crate) released: AtomicBool,
     /// When the peers were last surveyed, by [`now`].
     pub(crate) surveyed: AtomicU64,
+    /// Children whose creation failed. NCCL still writes to their flags when the parent aborts.
+    pub(crate) orphans: Mutex<Vec<Handle>>,
     pub(crate) closed: OnceLock<Result<()>>,
 }
 
-impl Control {
-    /// Whether news of a failure may be waiting unread.
-    pub(crate) fn is_stale(&self) -> bool {
-        now().saturating_sub(self.surveyed.load(Relaxed)) > STOPPED.as_millis() as u64
+impl Shared {
+    /// Hears of a failure that a peer has announced, where the watchdog may not have yet. That
+    /// peer's released kernel may be what finished ours.
+    pub(crate) fn catch_up(&self) {
+        let Some(peers) = &self.peers else { return };
+        let age =
+            || Duration::from_millis(now().saturating_sub(self.control.surveyed.load(Relaxed)));
+        if age() > STOPPED {
+            // The process was stopped, and the news has yet to be read.
+            let backoff = Backoff::new();
+            while age() > STOPPED && self.failure.get().is_none() && backoff.waited() < 2 * STOPPED
+            {
+                backoff.pause();
+            }
+        }
+        if age() > NEWS / 2 && self.failure.get().is_none() {
+            Survey::take(peers)
+                .announced()
+                .inspect(|error| self.fail(error.clone()));
+        }
     }
 }
 
 pub(crate) fn watch(shared: &Shared) {
     let mut watchdog = Watchdog {
         shared,
-        ticked: Instant::now(),
+        ticked: now(),
         activity: Activity::Idle,
         unchanged: Duration::ZERO,
         waited: Duration::ZERO,
@@ -84,7 +101,8 @@ pub(crate) fn watch(shared: &Shared) {
 
 struct Watchdog<'a> {
     shared: &'a Shared,
-    ticked: Instant,
+    /// When this tick began, by [`now`].
+    ticked: u64,
     activity: Activity,
     /// How long `activity` has stayed the same.
     unchanged: Duration,
@@ -115,12 +133,13 @@ impl Watchdog<'_> {
 
     /// Looks at the GPU, and returns the time that has passed.
     fn tick(&mut self) -> Duration {
-        let mut elapsed = self.ticked.elapsed();
+        let mut began = now();
+        let mut elapsed = Duration::from_millis(began - self.ticked);
         if elapsed > STOPPED {
             sleep(NEWS);
-            elapsed = STOPPED;
+            (began, elapsed) = (now(), STOPPED);
         }
-        self.ticked = Instant::now();
+        self.ticked = began;
         self.shared.recorder.tick();
         let activity = self.shared.progress.activity();
         if std::mem::replace(&mut self.activity, activity) == activity {
@@ -140,7 +159,8 @@ impl Watchdog<'_> {
 
     fn judge(&mut self, elapsed: Duration) -> Option<Error> {
         let shared = self.shared;
-        let (waiting, survey) = (self.waiting(), shared.peers.as_ref().map(Survey::take));
+        let waiting = self.waiting();
+        let survey = shared.peers.as_ref().map(Survey::take);
         let excuse = waiting
             .zip(survey.as_ref())
             .and_then(|(ours, survey)| survey.behind_compute(ours));
@@ -180,7 +200,8 @@ impl Watchdog<'_> {
                 return lost;
             }
         }
-        shared.control.surveyed.store(now(), Relaxed);
+        // The process may have been stopped since the tick began.
+        shared.control.surveyed.store(self.ticked, Relaxed);
         if let Err(error) = shared.poll() {
             return Some(error);
         }
@@ -255,20 +276,23 @@ impl Watchdog<'_> {
             // its own kernel can finish with that.
             sleep(NEWS);
         }
-        if shared.handle.revoke(others_leave) {
+        // Revoking stops NCCL's threads at once, and a graph that is replayed after that crashes.
+        // Aborting keeps them, with the flags up, until the graphs are gone.
+        if !shared.progress.has_captured() && shared.handle.revoke(others_leave) {
             control.released.store(true, SeqCst);
-            self.activity = Activity::Idle;
-            // NCCL lowers its flags again, so a graph that is replayed now waits as before.
-            let stuck = |this: &Self| this.waiting().is_some() && this.unchanged >= REVOKED;
-            while !(control.closing.load(SeqCst) || control.escalate.load(SeqCst) || stuck(self)) {
-                park_timeout(TICK);
-                self.tick();
+            while !(control.closing.load(SeqCst) || control.escalate.load(SeqCst)) {
+                std::thread::park();
             }
         }
-        shared.handle.abort(others_leave);
-        control.released.store(true, SeqCst);
+        shared.handle.abort(|| {
+            drop(others_leave());
+            control.released.store(true, SeqCst);
+        });
         while !control.closing.load(SeqCst) {
             std::thread::park();
+        }
+        for orphan in std::mem::take(&mut *lock(&control.orphans)) {
+            orphan.abort(|| ());
         }
         Err(failure.clone())
     }

@@ -65,3 +65,21 @@ fn ranks_that_share_a_process_always_compare() {
         assert_eq!(group.launch().unwrap_err().ranks(), [0, 1]);
     });
 }
+
+#[test]
+fn a_mismatch_fails_every_communicator_of_its_group() {
+    Rig::StandIn.each_with(
+        2,
+        Communicator::builder().compare_calls(true),
+        |first, stream| {
+            let second = first.split(Some(0), 0).unwrap().unwrap();
+            let [mut same, mut odd] =
+                [4, 4 + first.rank()].map(|len| stream.alloc_zeros::<u8>(len).unwrap());
+            let mut group = Group::new();
+            group.push(&first, &stream, Op::all_reduce_in_place(&mut same, Sum));
+            group.push(&second, &stream, Op::all_reduce_in_place(&mut odd, Sum));
+            assert_says(group.launch(), "calls differ");
+            assert_says(first.check(), "calls differ");
+        },
+    );
+}

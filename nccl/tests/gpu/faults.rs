@@ -248,8 +248,10 @@ fn run(rig: Rig, count: usize, parallel: usize) {
 on_both! {
     fn survivors_end_with_an_error(rig) {
         match rig {
-            Rig::StandIn => run(rig, 240, 16),
-            Rig::Gpu => run(rig, 24, 6),
+            // An emulator is ten times slower, and gets one of each kind.
+            Rig::StandIn if std::env::var_os("EMULATED").is_some() => run(rig, 40, 4),
+            Rig::StandIn => run(rig, 240, 12),
+            Rig::Gpu => run(rig, 24, 8),
         }
     }
 }

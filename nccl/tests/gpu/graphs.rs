@@ -37,6 +37,15 @@ on_both! {
             assert_says(Graph::capture(&stream, || Graph::capture(&stream, || Ok::<_, Error>(())).map(drop)), "already capturing");
             assert_says(Graph::capture(&comm.context().default_stream(), || Ok(())), "use `new_stream`");
 
+            let side = comm.context().new_stream().unwrap();
+            assert_says(Graph::capture(&stream, || comm.all_reduce_in_place(&side, &mut buffer, Sum)), "own stream is being captured");
+            // SAFETY: the buffer outlives the view, and the operation is refused.
+            let raw = unsafe { nccl::ViewMut::<f32>::from_raw(&stream, buffer.address(), 4) };
+            assert_says(Graph::capture(&stream, || comm.all_reduce_in_place(&stream, raw, Sum)), "a raw view's memory");
+            let graph = Graph::capture(&stream, || comm.all_reduce_in_place(&stream, &mut buffer, Sum)).unwrap();
+            assert_says(comm.finalize(), "drop them first");
+            drop(graph);
+
             stream.begin_capture(CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_THREAD_LOCAL).unwrap();
             assert_says(comm.all_reduce_in_place(&stream, &mut buffer, Sum), "not by Graph::capture");
             stream.end_capture(CUgraphInstantiate_flags(0)).unwrap();
@@ -92,5 +101,27 @@ fn a_panic_ends_the_capture() {
         let capture = || Graph::capture::<Error>(&stream, || panic!("on purpose"));
         assert!(std::panic::catch_unwind(std::panic::AssertUnwindSafe(capture)).is_err());
         assert_eq!(sum(&comm, &stream, 7).unwrap(), 7);
+    });
+}
+
+#[test]
+fn a_long_kernel_in_a_graph_of_transfers_does_not_count() {
+    Rig::StandIn.each(2, |comm, stream| {
+        let (compute, mut data) = (
+            crate::rig::long_kernel(&stream),
+            Buffer::from_slice(&stream, &[comm.rank() as u8]).unwrap(),
+        );
+        let capture = || {
+            compute(std::time::Duration::from_secs(3));
+            if comm.rank() == 1 {
+                comm.send(&stream, &data, 0)
+            } else {
+                comm.recv(&stream, &mut data, 1)
+            }
+        };
+        let mut graph = Graph::capture(&stream, capture).unwrap();
+        comm.set_timeout(Some(std::time::Duration::from_secs(2)));
+        graph.launch().unwrap();
+        assert_eq!(read(&comm, &stream, &data), [1]);
     });
 }

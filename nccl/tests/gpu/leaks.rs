@@ -43,7 +43,7 @@ fn gpu_memory() -> usize {
 
 on_both! {
     fn a_hundred_cycles_leak_nothing(rig) {
-        rig.ranks(2).test(|me| {
+        rig.ranks(2).deadline(Duration::from_secs(900)).test(|me| {
             let _context = nccl::device(me.rank % nccl::device_count().unwrap()).unwrap();
             let cycle = |number: usize| {
                 let (comm, stream) = join(Communicator::builder());

@@ -368,12 +368,15 @@ fn run<T: Number>(ranks: &[(Communicator, Arc<CudaStream>)], cases: &[Case]) {
 }
 
 fn in_processes(rig: Rig, size: usize) {
-    rig.each(size, |comm, stream| {
-        let ranks = [(comm, stream)];
-        check_all(&ranks, &[0, 1, 301], true);
-        check::<f32>(&ranks, &[7], false);
-        check::<bf16>(&ranks, &[if rig == Rig::Gpu { 70_001 } else { 3001 }], true);
-    });
+    // On this release, groups that mix a minimum with a maximum are issued in rounds.
+    rig.ranks(size)
+        .env("NCCL_TESTKIT_VERSION", "2.28.9")
+        .test(|_| {
+            let ranks = [crate::rig::join(Communicator::builder())];
+            check_all(&ranks, &[0, 1, 301], true);
+            check::<f32>(&ranks, &[7], false);
+            check::<bf16>(&ranks, &[if rig == Rig::Gpu { 70_001 } else { 3001 }], true);
+        });
 }
 
 fn in_one_process(rig: Rig, size: usize) {

@@ -146,3 +146,30 @@ fn one_ranks_missing_gpu_ends_the_others() {
             );
         });
 }
+
+#[test]
+fn relatives_may_not_share_an_abort_flag() {
+    Rig::StandIn
+        .ranks(1)
+        .env("NCCL_COMM_SPLIT_SHARE_RESOURCES", "1")
+        .test(|_| {
+            assert_says(
+                Communicator::from_env().unwrap().split(Some(0), 0),
+                "NCCL_COMM_SPLIT_SHARE_RESOURCES",
+            );
+        });
+}
+
+#[test]
+fn a_split_that_fails_or_hangs_fails_the_parent() {
+    for fault in ["fail,at=split,rank=1", "hang,at=split,rank=1"] {
+        Rig::StandIn
+            .ranks(2)
+            .env("NCCL_TESTKIT_FAULT", fault)
+            .test(|_| {
+                let comm = Communicator::from_env().unwrap();
+                comm.set_timeout(Some(Duration::from_secs(2)));
+                assert!(comm.split(Some(0), 0).is_err() && comm.check().is_err());
+            });
+    }
+}

@@ -130,3 +130,39 @@ fn registering_needs_compared_calls_and_windows_need_equal_sizes() {
         );
     });
 }
+
+#[test]
+fn a_registration_can_be_dropped_inside_a_batch() {
+    Rig::StandIn.each_with(
+        2,
+        Communicator::builder().compare_calls(true),
+        |comm, stream| {
+            let mut data = Buffer::from_slice(&stream, &[1u32]).unwrap();
+            let registration = comm.register(&data).unwrap();
+            comm.batch(&stream, || {
+                comm.all_reduce_in_place(&stream, &mut data, Sum)
+                    .map(|()| drop(registration))
+            })
+            .unwrap();
+            assert_eq!(read(&comm, &stream, &data), [2]);
+        },
+    );
+}
+
+#[test]
+fn nothing_is_launched_when_cudarc_skipped_its_waits() {
+    Rig::StandIn.each(1, |comm, stream| {
+        let (input, mut output) = (
+            stream.clone_htod(&[1u8]).unwrap(),
+            stream.clone_htod(&[0u8]).unwrap(),
+        );
+        let stored =
+            cudarc::driver::DriverError(cudarc::driver::sys::CUresult::CUDA_ERROR_INVALID_VALUE);
+        comm.context().record_err::<()>(Err(stored));
+        assert_says(
+            comm.all_gather(&stream, &input, &mut output),
+            "CUDA_ERROR_INVALID_VALUE",
+        );
+        assert_eq!(stream.clone_dtoh(&output).unwrap(), [0]);
+    });
+}
