@@ -1,5 +1,7 @@
 //! Sweeps and kernels on a real GPU. Ranks share GPU 0.
 
+#[path = "../check/gpu.rs"]
+mod check;
 #[path = "../inject/mod.rs"]
 mod inject;
 
