@@ -49,7 +49,10 @@ pub fn device(ordinal: usize) -> Result<Arc<CudaContext>> {
 /// Makes `context` current. Unlike cudarc's method, it leaves the context's stored error alone.
 #[inline]
 pub(crate) fn bind(context: &CudaContext) -> Result<(), DriverError> {
-    if result::ctx::get_current()? == Some(context.cu_ctx()) {
+    let mut current = std::ptr::null_mut();
+    // SAFETY: `current` is writable.
+    unsafe { sys::cuCtxGetCurrent(&mut current) }.result()?;
+    if current == context.cu_ctx() {
         return Ok(());
     }
     // SAFETY: the context is retained for as long as it is borrowed.

@@ -24,7 +24,7 @@ pub(crate) use shared::Shared;
 
 use crate::cuda::{self, Backoff};
 use crate::job::Job;
-use crate::launch::{Lane, Mode, launch};
+use crate::launch::{Lane, Mode, direct, launch};
 use crate::memory::Claim;
 use crate::op::{Call, Signature};
 use crate::peers::Topic;
@@ -121,9 +121,16 @@ impl Communicator {
     /// # Errors
     /// [`Error::Invalid`] for a wrong length, root or GPU; nothing is launched. Otherwise the
     /// communicator's failure, if it has failed by now. A later one shows in a later call or wait.
-    #[inline]
+    #[inline(always)]
     pub fn run(&self, stream: &CudaStream, mut op: Op<'_>) -> Result<()> {
-        self.run_calls(stream, op.calls()?)
+        if let Some(call) = op.only()
+            && let Some(result) = direct(self.shared(), stream, call)
+        {
+            return result;
+        }
+        // The move keeps `op`'s address, and so its constants, private to the lines above.
+        let mut moved = op;
+        self.run_calls(stream, moved.calls()?)
     }
 
     fn run_calls(&self, stream: &CudaStream, calls: &mut [Call<'_>]) -> Result<()> {

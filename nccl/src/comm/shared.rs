@@ -7,7 +7,7 @@ use std::sync::{Arc, Mutex, MutexGuard, OnceLock, TryLockError};
 use std::thread::Thread;
 use std::time::{Duration, Instant};
 
-use cudarc::driver::{CudaContext, result};
+use cudarc::driver::{CudaContext, CudaStream, result};
 use nccl_sys::{Functions, ncclComm_t, ncclResult_t};
 
 use super::Policy;
@@ -18,7 +18,7 @@ use crate::handle::{Handle, is_failure};
 use crate::launch::{Batches, compare_one};
 use crate::library::outcome;
 use crate::memory::Allocation;
-use crate::op::Signature;
+use crate::op::{Signature, Target};
 use crate::peers::Peers;
 use crate::pending::Side;
 use crate::registration::Registry;
@@ -220,6 +220,22 @@ impl Shared {
             }
             backoff.pause();
         }
+    }
+
+    #[inline]
+    pub(crate) fn target<'a>(&self, stream: &'a CudaStream) -> Target<'a> {
+        Target {
+            library: self.handle.library,
+            comm: self.handle.raw,
+            stream,
+            rank: self.rank,
+            size: self.size,
+        }
+    }
+
+    #[inline]
+    pub(crate) fn is_ready(&self) -> bool {
+        self.failure.get().is_none() && self.is(Phase::Ready)
     }
 
     /// Whether an operation may start. The caller holds `calls`.

@@ -1,7 +1,8 @@
-//! The one path by which operations reach NCCL: check, lock, record, compare, order, mark, issue.
+//! How operations reach NCCL: check, lock, record, compare, order, mark, issue.
 
 mod batch;
 mod compare;
+mod direct;
 mod group;
 mod rounds;
 
@@ -12,14 +13,14 @@ use nccl_sys::{Library, ncclResult_t};
 
 pub(crate) use batch::Batches;
 pub(crate) use compare::compare_one;
+pub(crate) use direct::direct;
 pub use group::Group;
 
 use crate::comm::Shared;
 use crate::cuda::{self, Backoff};
 use crate::handle::{grouped, is_failure};
 use crate::library::{newer, outcome};
-use crate::memory::Claim;
-use crate::op::{Call, Form, ONE_SIDED, Target};
+use crate::op::{Call, Form, ONE_SIDED};
 use crate::watch::{Launch, Mark};
 use crate::{Communicator, Error, Operation, Result, graph};
 
@@ -46,15 +47,11 @@ pub(crate) enum Mode<'a> {
 }
 
 /// Launches `lanes` as one group. Whatever the outcome, no memory is left in use unprotected.
-#[inline(always)]
 pub(crate) fn launch(lanes: &mut [Lane<'_, '_>], mode: Mode<'_>) -> Result<()> {
     for lane in &mut *lanes {
         lane.check()?;
     }
-    match lanes {
-        [lane] => lane.lock = Some(lane.shared.enter()?),
-        _ => lock_all(lanes)?,
-    }
+    lock_all(lanes)?;
     for lane in &*lanes {
         lane.shared.ready(lane.name())?;
     }
@@ -67,13 +64,12 @@ pub(crate) fn launch(lanes: &mut [Lane<'_, '_>], mode: Mode<'_>) -> Result<()> {
         return Err(give_up(lanes, mode, error));
     }
 
-    let several = lanes.len() > 1;
     let mut result = prepare(lanes).and_then(|()| match mode {
         Mode::Replay(replay) => replay().map_err(|cause| Error::cuda("launching a graph", cause)),
         _ => issue(lanes),
     });
     for lane in &mut *lanes {
-        if let Err(cause) = lane.finish(several, mode) {
+        if let Err(cause) = lane.finish(mode) {
             result = result.and(Err(Error::cuda(lane.name(), cause)));
         }
     }
@@ -85,6 +81,10 @@ pub(crate) fn launch(lanes: &mut [Lane<'_, '_>], mode: Mode<'_>) -> Result<()> {
 
 /// Locks each communicator once, in an order that every thread shares.
 fn lock_all(lanes: &mut [Lane<'_, '_>]) -> Result<()> {
+    if let [lane] = lanes {
+        lane.lock = Some(lane.shared.enter()?);
+        return Ok(());
+    }
     let mut order: Vec<_> = lanes.iter_mut().collect();
     order.sort_by_key(|lane| lane.shared as *const Shared);
     order.dedup_by_key(|lane| lane.shared as *const Shared);
@@ -95,14 +95,12 @@ fn lock_all(lanes: &mut [Lane<'_, '_>]) -> Result<()> {
 }
 
 /// Orders each stream behind its memory's earlier uses, and only then marks the start.
-#[inline(always)]
 fn prepare(lanes: &mut [Lane<'_, '_>]) -> Result<()> {
-    let several = lanes.len() > 1;
     for lane in &mut *lanes {
         lane.claim()
             .map_err(|cause| Error::cuda(lane.name(), cause))?;
     }
-    let group = if several {
+    let group = if lanes.len() > 1 {
         crate::peers::nonce() | 1
     } else {
         0
@@ -112,33 +110,24 @@ fn prepare(lanes: &mut [Lane<'_, '_>]) -> Result<()> {
             break;
         };
         // One rank has nobody to wait for.
-        if lane.shared.size > 1
+        let marked = lane.shared.size > 1
             && !earlier
                 .iter()
                 .rev()
-                .any(|other| other.shares_stream_with(lane))
-        {
-            lane.begin(group)?;
+                .any(|other| other.shares_stream_with(lane));
+        if let Some(launch) = lane.launch.filter(|_| marked) {
+            cuda::bind(&lane.shared.context)?;
+            lane.mark = begin(lane.shared, lane.stream, launch, group, lane.capturing)?;
         }
     }
     Ok(())
 }
 
-#[inline(always)]
 fn issue(lanes: &[Lane<'_, '_>]) -> Result<()> {
     let Some(first) = lanes.first() else {
         return Ok(());
     };
-    let status = match (lanes, &*first.calls) {
-        ([_], [call]) if !first.capturing => {
-            // SAFETY: the call was checked and claimed, and the lock is held on a live communicator.
-            first
-                .shared
-                .handle
-                .settle(unsafe { call.issue(first.target()) })
-        }
-        _ => issue_group(first.shared.handle.library, lanes),
-    };
+    let status = issue_group(first.shared.handle.library, lanes);
     if status == ncclResult_t::ncclSuccess {
         return Ok(());
     }
@@ -169,7 +158,7 @@ fn issue_group(library: &Library, lanes: &[Lane<'_, '_>]) -> ncclResult_t {
                     .filter(|_| rounds.next().is_none_or(|&its| its == round))
                 {
                     // SAFETY: the call was checked and claimed, and the lock is held on a live communicator.
-                    let status = unsafe { call.issue(lane.target()) };
+                    let status = unsafe { call.issue(lane.shared.target(lane.stream)) };
                     if is_failure(status) {
                         return status;
                     }
@@ -231,7 +220,6 @@ fn give_up(lanes: &mut [Lane<'_, '_>], mode: Mode<'_>, error: Error) -> Error {
 }
 
 impl<'a, 'op> Lane<'a, 'op> {
-    #[inline]
     pub(crate) fn new(
         comm: &'a Communicator,
         stream: &'a CudaStream,
@@ -249,7 +237,6 @@ impl<'a, 'op> Lane<'a, 'op> {
         }
     }
 
-    #[inline]
     fn name(&self) -> &'static str {
         self.calls
             .first()
@@ -261,22 +248,7 @@ impl<'a, 'op> Lane<'a, 'op> {
             && self.stream.cu_stream() == other.stream.cu_stream()
     }
 
-    #[inline]
-    fn target(&self) -> Target<'_> {
-        let Shared {
-            handle, rank, size, ..
-        } = self.shared;
-        Target {
-            library: handle.library,
-            comm: handle.raw,
-            stream: self.stream,
-            rank: *rank,
-            size: *size,
-        }
-    }
-
     /// Everything that can be refused before anything has happened.
-    #[inline(always)]
     fn check(&mut self) -> Result<()> {
         let shared = self.shared;
         shared.on_device(self.name(), "the stream", self.stream.context())?;
@@ -323,7 +295,6 @@ impl<'a, 'op> Lane<'a, 'op> {
         Ok(())
     }
 
-    #[inline(always)]
     fn record(&mut self, mode: Mode<'_>) {
         let more = self.calls.len().saturating_sub(1);
         for call in &*self.calls {
@@ -344,78 +315,49 @@ impl<'a, 'op> Lane<'a, 'op> {
     }
 
     /// NCCL registers captured buffers by itself, and then peers write them with their own counts.
-    #[inline]
     fn compares(&self, mode: Mode<'_>) -> bool {
         let policy = &self.shared.policy;
         let graph = self.capturing || matches!(mode, Mode::Replay(_));
         self.shared.size > 1 && (policy.compare || (graph && !policy.trusted))
     }
 
-    #[inline(always)]
     fn claim(&mut self) -> Result<(), DriverError> {
-        let mut bound = false;
         for call in &mut *self.calls {
-            if let Some(region) = &mut call.input {
-                call.claims[0] = region.claim(self.stream, self.capturing)?;
-            }
-            if let Some(region) = &mut call.output {
-                call.claims[1] = region.claim(self.stream, self.capturing)?;
-            }
-            bound |= call.claims.iter().any(Claim::has_event);
+            call.claim(self.stream, self.capturing)?;
         }
-        // cudarc makes the context current when it waits for an event.
-        if bound {
-            Ok(())
-        } else {
-            cuda::bind(&self.shared.context)
-        }
-    }
-
-    fn begin(&mut self, group: u64) -> Result<()> {
-        let (shared, stream, capturing) = (self.shared, self.stream, self.capturing);
-        let Some(launch) = self.launch else {
-            return Ok(());
-        };
-        let begin = || {
-            let mut backoff = None;
-            loop {
-                let bound = if group == 0 {
-                    Ok(())
-                } else {
-                    cuda::bind(&shared.context)
-                };
-                let mark =
-                    bound.and_then(|()| shared.progress.begin(stream, launch, group, capturing));
-                if let Some(mark) = mark.map_err(|cause| Error::cuda(launch, cause))? {
-                    return Ok(mark);
-                }
-                shared.unfailed()?;
-                backoff.get_or_insert_with(Backoff::new).pause();
-            }
-        };
-        self.mark = shared.batches.begin(stream, capturing, launch, begin)?;
         Ok(())
     }
 
-    #[inline(always)]
-    fn finish(&mut self, rebind: bool, mode: Mode<'_>) -> Result<(), DriverError> {
-        let mut result = if rebind {
-            cuda::bind(&self.shared.context)
-        } else {
-            Ok(())
-        };
+    fn finish(&mut self, mode: Mode<'_>) -> Result<(), DriverError> {
+        let mut result = cuda::bind(&self.shared.context);
         if let Some(mark) = self.mark {
             result = result.and(self.shared.progress.end(self.stream, mark));
         }
         let rejoin = !self.capturing && !matches!(mode, Mode::Owned);
-        for call in &*self.calls {
-            if let Some(region) = &call.input {
-                result = result.and(region.release(call.claims[0], self.stream, rejoin));
-            }
-            if let Some(region) = &call.output {
-                result = result.and(region.release(call.claims[1], self.stream, rejoin));
-            }
-        }
-        result
+        self.calls.iter().fold(result, |result, call| {
+            result.and(call.release(self.stream, rejoin))
+        })
     }
+}
+
+/// Marks the start of `launch` on `stream`, whose context is current, once there is room. Returns
+/// the mark to end, unless a batch ends it.
+fn begin(
+    shared: &Shared,
+    stream: &CudaStream,
+    launch: Launch,
+    group: u64,
+    capturing: bool,
+) -> Result<Option<Mark>> {
+    shared.batches.begin(stream, capturing, launch, || {
+        let mut backoff = None;
+        loop {
+            let mark = shared.progress.begin(stream, launch, group, capturing);
+            if let Some(mark) = mark.map_err(|cause| Error::cuda(launch, cause))? {
+                return Ok(mark);
+            }
+            shared.unfailed()?;
+            backoff.get_or_insert_with(Backoff::new).pause();
+        }
+    })
 }

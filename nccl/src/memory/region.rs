@@ -42,12 +42,12 @@ pub(crate) struct Claim {
 }
 
 impl Claim {
-    #[inline]
+    #[inline(always)]
     pub(crate) fn has_event(&self) -> bool {
         self.event.is_some()
     }
 
-    #[inline]
+    #[inline(always)]
     pub(crate) const fn at(address: u64) -> Self {
         Self {
             address,
@@ -59,7 +59,7 @@ impl Claim {
 impl<'a> Region<'a> {
     /// # Safety
     /// As [`View::from_raw`](super::View::from_raw).
-    #[inline]
+    #[inline(always)]
     pub(super) unsafe fn foreign(home: &'a Arc<CudaStream>, start: u64, bytes: usize) -> Self {
         Self {
             start,
@@ -68,7 +68,7 @@ impl<'a> Region<'a> {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn ours(allocation: &'a Arc<Allocation>) -> Self {
         Self {
             start: allocation.address,
@@ -77,7 +77,7 @@ impl<'a> Region<'a> {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn shared<T>(view: &CudaView<'a, T>) -> Self {
         let bytes = view.num_bytes();
         // SAFETY: any memory is valid as bytes.
@@ -89,7 +89,7 @@ impl<'a> Region<'a> {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn exclusive<T>(mut view: CudaViewMut<'a, T>) -> Self {
         let bytes = view.num_bytes();
         // SAFETY: only `Element`s get here, and any bytes are valid for them.
@@ -108,7 +108,7 @@ impl<'a> Region<'a> {
     ///
     /// # Safety
     /// The part lies inside the region, and nothing writes it through another region meanwhile.
-    #[inline]
+    #[inline(always)]
     pub(super) unsafe fn part(&self, offset: usize, bytes: usize) -> Self {
         // SAFETY: the caller's promises are the same.
         let mut part = unsafe { self.part_mut(offset, bytes) };
@@ -122,7 +122,7 @@ impl<'a> Region<'a> {
     ///
     /// # Safety
     /// The part lies inside the region, and no other region is used on it meanwhile.
-    #[inline]
+    #[inline(always)]
     pub(super) unsafe fn part_mut(&self, offset: usize, bytes: usize) -> Self {
         // SAFETY: a backing is plain numbers and shared references, with no destructor.
         let backing = unsafe { std::ptr::read(&self.backing) };
@@ -133,7 +133,7 @@ impl<'a> Region<'a> {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     pub(crate) fn home(&self) -> &Arc<CudaStream> {
         match &self.backing {
             Backing::Foreign(home) => home,
@@ -159,13 +159,13 @@ impl<'a> Region<'a> {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     pub(crate) fn is_home(&self, stream: &CudaStream) -> bool {
         self.home().cu_stream() == stream.cu_stream()
     }
 
     /// Orders `stream`, which is on the same GPU, behind earlier uses of the memory.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn claim(
         &mut self,
         stream: &CudaStream,
@@ -176,8 +176,8 @@ impl<'a> Region<'a> {
             Backing::Shared(view) => defuse(view.device_ptr(stream)),
             Backing::Exclusive(view) => defuse(view.device_ptr_mut(stream)),
         };
-        let event = event.filter(|_| self.home().context().is_managing_stream_synchronization());
-        if event.is_some() {
+        let tracked = event.is_some() && self.home().context().is_managing_stream_synchronization();
+        if tracked {
             // cudarc stores a failed wait, and skips its waits while an error is stored.
             stream.context().check_err()?;
         } else if !capturing && !self.is_home(stream) {
@@ -185,12 +185,12 @@ impl<'a> Region<'a> {
         }
         Ok(Claim {
             address: base + self.start,
-            event,
+            event: if tracked { event } else { None },
         })
     }
 
     /// Notes a use that is now queued on `stream`, whose context is current.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn release(
         &self,
         claim: Claim,
@@ -200,10 +200,11 @@ impl<'a> Region<'a> {
         if rejoin && !self.is_home(stream) {
             cuda::join(self.home(), stream)?;
         }
-        claim.event.map_or(Ok(()), |event| {
-            // SAFETY: the event belongs to the allocation that `self` still borrows.
-            unsafe { sys::cuEventRecord(event, stream.cu_stream()) }.result()
-        })
+        let Some(event) = claim.event else {
+            return Ok(());
+        };
+        // SAFETY: the event belongs to the allocation that `self` still borrows.
+        unsafe { sys::cuEventRecord(event, stream.cu_stream()) }.result()
     }
 
     /// The pointer and guard that cudarc's own calls want.
@@ -234,12 +235,13 @@ impl<'a> Region<'a> {
 }
 
 /// Takes the event out of cudarc's guard: it must be recorded only when NCCL has really launched.
-#[inline]
-fn defuse((address, mut guard): (u64, SyncOnDrop<'_>)) -> (u64, Option<CUevent>) {
-    match &mut guard {
-        SyncOnDrop::Record(target) => (address, target.take().map(|(event, _)| event.cu_event())),
-        SyncOnDrop::Sync(_) => (address, None),
-    }
+#[inline(always)]
+fn defuse((address, guard): (u64, SyncOnDrop<'_>)) -> (u64, Option<CUevent>) {
+    let SyncOnDrop::Record(target) = guard else {
+        return (address, None);
+    };
+    std::mem::forget(guard);
+    (address, target.map(|(event, _)| event.cu_event()))
 }
 
 /// Orders one of cudarc's calls on `stream` with `home`. Its guard cannot make one stream wait for

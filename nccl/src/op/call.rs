@@ -2,7 +2,7 @@
 
 use std::ffi::{c_int, c_void};
 
-use cudarc::driver::CudaStream;
+use cudarc::driver::{CudaStream, DriverError};
 use nccl_sys::{
     Library, Version, ncclComm_t, ncclRedOp_t, ncclResult_t, ncclScalarResidence_t,
     ncclWaitSignalDesc_t, ncclWindow_t,
@@ -56,7 +56,7 @@ pub(crate) enum Form {
 }
 
 impl<'a> Call<'a> {
-    #[inline]
+    #[inline(always)]
     pub(crate) fn new(operation: Operation, data_type: DataType, form: Form) -> Self {
         Self {
             operation,
@@ -79,7 +79,7 @@ impl<'a> Call<'a> {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     pub(crate) fn signature(&self) -> Signature {
         Signature::new(
             self.operation,
@@ -90,14 +90,14 @@ impl<'a> Call<'a> {
         )
     }
 
-    #[inline]
+    #[inline(always)]
     pub(crate) fn regions(&self) -> impl Iterator<Item = &Region<'a>> {
         self.input.iter().chain(&self.output)
     }
 
     /// Checks the root and the lengths, and works out NCCL's count. Memory that this rank's part
     /// does not use is let go.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn measure(&mut self, rank: usize, size: usize) -> Result<(), String> {
         use Operation::*;
         let (operation, peer) = (self.operation, self.peer);
@@ -159,8 +159,38 @@ impl<'a> Call<'a> {
         Ok(())
     }
 
+    /// Orders `stream` behind earlier uses of the memory. Returns whether cudarc waited for events,
+    /// which makes the context current.
+    #[inline(always)]
+    pub(crate) fn claim(
+        &mut self,
+        stream: &CudaStream,
+        capturing: bool,
+    ) -> Result<bool, DriverError> {
+        if let Some(region) = &mut self.input {
+            self.claims[0] = region.claim(stream, capturing)?;
+        }
+        if let Some(region) = &mut self.output {
+            self.claims[1] = region.claim(stream, capturing)?;
+        }
+        Ok(self.claims[0].has_event() || self.claims[1].has_event())
+    }
+
+    /// Notes that the call is now queued on `stream`, whose context is current.
+    #[inline(always)]
+    pub(crate) fn release(&self, stream: &CudaStream, rejoin: bool) -> Result<(), DriverError> {
+        let mut result = Ok(());
+        if let Some(region) = &self.input {
+            result = region.release(self.claims[0], stream, rejoin);
+        }
+        if let Some(region) = &self.output {
+            result = result.and(region.release(self.claims[1], stream, rejoin));
+        }
+        result
+    }
+
     /// The addresses that NCCL reads and writes.
-    #[inline]
+    #[inline(always)]
     fn addresses(&self, rank: usize) -> (u64, u64) {
         let [input, output] = self.claims.map(|claim| claim.address);
         let own_block = || output + (rank * self.count * self.data_type.size()) as u64;
@@ -177,7 +207,7 @@ impl<'a> Call<'a> {
     /// # Safety
     /// The call was measured and claimed for `to`, whose communicator is alive and used by no other
     /// thread.
-    #[inline]
+    #[inline(always)]
     pub(crate) unsafe fn issue(&self, to: Target<'_>) -> ncclResult_t {
         if self.count == 0 && self.operation.moves_data() && self.operation != Operation::Put {
             // An empty send would still connect to its peer, which a switchless ring may not reach.
@@ -189,10 +219,21 @@ impl<'a> Call<'a> {
             Reducer::BuiltIn(ReduceOp::Avg) if to.size == 1 => ReduceOp::Sum,
             Reducer::BuiltIn(op) => op,
             // SAFETY: the caller's promise.
-            Reducer::PreMulSum(factor) => return unsafe { self.issue_scaled(to, factor) },
+            Reducer::PreMulSum(factor) => return unsafe { self.bare().issue_scaled(to, factor) },
         };
         // SAFETY: the caller's promise.
         unsafe { self.enter(to, input, output, self.count, op.raw()) }
+    }
+
+    /// A copy without the regions, for a slow path: if the original's address were taken, the
+    /// compiler could no longer keep its fields in registers.
+    #[inline(always)]
+    fn bare(&self) -> Self {
+        Self {
+            input: None,
+            output: None,
+            ..*self
+        }
     }
 
     /// # Safety
@@ -237,7 +278,7 @@ impl<'a> Call<'a> {
 
     /// # Safety
     /// As [`issue`](Self::issue), with addresses that hold what `count` implies.
-    #[inline]
+    #[inline(always)]
     unsafe fn enter(
         &self,
         to: Target<'_>,

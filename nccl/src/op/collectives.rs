@@ -9,7 +9,7 @@ macro_rules! collectives {
     ($($(#[$doc:meta])* fn $name:ident<$a:lifetime, $t:ident>($($arg:ident: $type:ty),*) $body:block)*) => {
         impl<'a> Op<'a> {$(
             $(#[$doc])*
-            #[inline]
+            #[inline(always)]
             pub fn $name<$t: Element>($($arg: $type),*) -> Self $body
         )*}
 
@@ -17,7 +17,6 @@ macro_rules! collectives {
         /// the errors.
         impl Communicator {$(
             $(#[$doc])*
-            #[inline]
             pub fn $name<$a, $t: Element>(&self, stream: &CudaStream, $($arg: $type),*) -> Result<()> {
                 self.run(stream, Op::$name($($arg),*))
             }
@@ -132,7 +131,7 @@ collectives! {
     }
 }
 
-#[inline]
+#[inline(always)]
 fn apart<'a, T: Element>(
     operation: Operation,
     input: Option<impl Into<View<'a, T>>>,
@@ -145,7 +144,7 @@ fn apart<'a, T: Element>(
     }
 }
 
-#[inline]
+#[inline(always)]
 fn in_place<'a, T: Element>(operation: Operation, data: impl Into<ViewMut<'a, T>>) -> Call<'a> {
     Call {
         output: Some(data.into().region),
@@ -154,7 +153,7 @@ fn in_place<'a, T: Element>(operation: Operation, data: impl Into<ViewMut<'a, T>
 }
 
 impl<'a> Call<'a> {
-    #[inline]
+    #[inline(always)]
     fn reducing<T>(self, op: impl Into<Reduction<T>>) -> Self {
         Self {
             reducer: op.into().reducer,
@@ -162,7 +161,7 @@ impl<'a> Call<'a> {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     fn root(self, peer: usize) -> Op<'a> {
         Op::one(Self { peer, ..self })
     }

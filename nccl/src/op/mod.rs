@@ -160,6 +160,15 @@ impl<'a> Op<'a> {
         Self(Calls::Refused(Box::new(error)))
     }
 
+    #[inline(always)]
+    pub(crate) fn only(&mut self) -> Option<&mut Call<'a>> {
+        if let Calls::One(call) = &mut self.0 {
+            Some(call)
+        } else {
+            None
+        }
+    }
+
     #[inline]
     pub(crate) fn calls(&mut self) -> Result<&mut [Call<'a>]> {
         match &mut self.0 {

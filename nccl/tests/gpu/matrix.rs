@@ -325,7 +325,7 @@ fn run<T: Number>(ranks: &[(Communicator, Arc<CudaStream>)], cases: &[Case]) {
             ));
         }
     }
-    let mut group = Group::new();
+    let (mut group, alone) = (Group::new(), runs.len() == 1);
     for (comm, stream, case, input, output, _) in &mut runs {
         let (input, end) = (
             input.slice(GUARD..input.len() - GUARD),
@@ -336,7 +336,11 @@ fn run<T: Number>(ranks: &[(Communicator, Arc<CudaStream>)], cases: &[Case]) {
             input.into(),
             output.slice_mut(GUARD..end).into(),
         );
-        group.push(comm, stream, op);
+        if alone {
+            comm.run(stream, op).unwrap()
+        } else {
+            group.push(comm, stream, op)
+        }
     }
     group
         .launch()
