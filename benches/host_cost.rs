@@ -155,7 +155,7 @@ fn measure() -> Result<()> {
     let (rounds, calls) = if comm.size() == 1 {
         (101, 2000)
     } else {
-        (11, 20)
+        (25, 20)
     };
     let results = race(
         &mut contenders,
