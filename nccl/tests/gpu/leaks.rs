@@ -45,26 +45,28 @@ on_both! {
     fn a_hundred_cycles_leak_nothing(rig) {
         rig.ranks(2).deadline(Duration::from_secs(900)).test(|me| {
             let _context = nccl::device(me.rank % nccl::device_count().unwrap()).unwrap();
-            let cycle = |number: usize| {
+            let cycle = |abort: bool| {
                 let (comm, stream) = join(Communicator::builder());
                 let data = Buffer::from_slice(&stream, &[1u8; 64]).unwrap();
                 let pending = comm.spawn(&stream, data, |data| Op::all_reduce_in_place(data, ReduceOp::Sum));
                 assert_eq!(stream.clone_dtoh(&pending.unwrap().wait().unwrap()).unwrap(), [2; 64]);
-                if number.is_multiple_of(25) {
+                if abort {
                     comm.job().unwrap().barrier(None).unwrap();
                     comm.abort();
                 }
             };
             // The driver and NCCL start threads of their own at first use.
-            (0..2).for_each(cycle);
+            [true, false].into_iter().for_each(cycle);
             std::thread::sleep(Duration::from_secs(1));
             let before = usage(rig);
-            (0..100).for_each(cycle);
-            let (start, grown) = (Instant::now(), || usage(rig).into_iter().zip(before).any(|(now, before)| now > before));
-            while grown() && start.elapsed() < Duration::from_secs(10) {
-                std::thread::sleep(Duration::from_millis(100));
+            for (cycles, abort) in [(100, false), (4, true)] {
+                (0..cycles).for_each(|_| cycle(abort));
+                let (start, grown) = (Instant::now(), || usage(rig).into_iter().zip(before).any(|(now, before)| now > before));
+                while grown() && start.elapsed() < Duration::from_secs(10) {
+                    std::thread::sleep(Duration::from_millis(100));
+                }
+                assert!(!grown(), "in {cycles} cycles, threads, descriptors and memory went from {before:?} to {:?}", usage(rig));
             }
-            assert!(!grown(), "threads, descriptors and memory went from {before:?} to {:?}", usage(rig));
         });
     }
 }
