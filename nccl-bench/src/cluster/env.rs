@@ -57,7 +57,7 @@ fn recommend(args: &EnvArgs, snapshots: &[Snapshot]) -> anyhow::Result<Exit> {
     for remark in recommendation
         .remarks
         .iter()
-        .chain(&beyond_settings(&cluster))
+        .chain(&beyond_settings(&cluster, &args.format))
     {
         let _ = writeln!(io::stderr(), "nccl-bench: {}", printable(remark));
     }
@@ -76,7 +76,7 @@ fn recommend(args: &EnvArgs, snapshots: &[Snapshot]) -> anyhow::Result<Exit> {
 }
 
 /// Names the errors that will remain once the settings are applied.
-fn beyond_settings(cluster: &Cluster) -> Option<String> {
+fn beyond_settings(cluster: &Cluster, format: &Format) -> Option<String> {
     let mut ids: Vec<String> = Vec::new();
     let old_library = cluster
         .hosts()
@@ -90,6 +90,9 @@ fn beyond_settings(cluster: &Cluster) -> Option<String> {
     {
         let cured = match finding.id {
             FindingId::NoSubnetRouting => !old_library,
+            FindingId::NoRdmaAccess | FindingId::MemlockLow => {
+                matches!(format, Format::Docker) && finding.fix.contains("--cap-add=IPC_LOCK")
+            }
             FindingId::IbDisabled
             | FindingId::HcaNoMatch
             | FindingId::IfnameNoMatch

@@ -109,6 +109,8 @@ fn text(found: &Explanation) -> String {
             "The text does not show the cause. `nccl-bench doctor` inspects the hosts.\n"
                 .to_owned(),
         );
+    } else if found.transport.is_empty() && runs.iter().all(|run| run.rows.is_empty()) {
+        blocks.push("The text shows too little to tell whether anything is wrong.\n".to_owned());
     } else {
         blocks.push("No known fault shows in this text.\n".to_owned());
     }

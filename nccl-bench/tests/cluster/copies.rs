@@ -41,6 +41,9 @@ fn a_link_local_pair_in_docker() {
         "{}",
         env.stdout
     );
+    assert_eq!(env.stderr, "");
+    let exports = on(&pair, &["env"]);
+    assert!(exports.stderr.contains("do not cure no-rdma-access"));
 }
 
 #[test]

@@ -164,3 +164,12 @@ fn a_sweep_reads_back_from_its_text_and_from_its_json() {
         assert!(run["rehearsal"].is_string(), "{ran:?}");
     }
 }
+
+#[test]
+fn text_with_no_rows_and_no_transport_is_not_called_sound() {
+    let folder = Folder::with(&[]);
+    let ran = folder.pipe(&["explain", "-"], "# Avg bus bandwidth    : 1.2\n");
+    assert!(ran.out.contains("too little to tell"), "{ran:?}");
+    let ran = folder.pipe(&["explain", "-"], "a: Test timeout (30s) common.cu:1\n");
+    assert!(ran.out.contains("\n  a: Test timeout (30s)"), "{ran:?}");
+}

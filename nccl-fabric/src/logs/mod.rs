@@ -24,6 +24,7 @@ mod fault;
 mod infer;
 mod json;
 mod line;
+mod markup;
 mod reader;
 mod row;
 mod skim;

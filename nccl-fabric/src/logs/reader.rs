@@ -7,6 +7,7 @@ use super::explanation::{Collector, Explanation};
 use super::facts::{self, Facts};
 use super::json::{self, Document};
 use super::line::{self, Level};
+use super::markup::without_html;
 use super::skim::{Sink, skim};
 use super::table::{Table, Tables};
 use super::{ReadError, decode, row, wrap};
@@ -165,7 +166,7 @@ impl Reader {
     }
 
     fn paste(&mut self, text: &[u8]) {
-        wrap::unwrapped(&clean(text), |line| self.read_line(line));
+        wrap::unwrapped(&clean(&without_html(text)), |line| self.read_line(line));
     }
 
     fn read_line(&mut self, line: &str) {
@@ -181,7 +182,10 @@ impl Reader {
                 // The message began right after a column, which now starts the host's name.
                 let column = self.column_in(part.head, host);
                 (head, host) = (&line[..head.len() + column], &host[column..]);
-                head = head.split("[20").next().unwrap_or(head);
+                // A time stamp that ends here is the message's. An earlier one labels the line.
+                if head.trim_end().ends_with(']') {
+                    head = head.rsplit_once("[20").map_or(head, |(row, _)| row);
+                }
             }
             self.table_text(head);
         }
@@ -252,7 +256,8 @@ impl Reader {
         if let Some(version) = after(text, ", NCCL version") {
             self.message("", Level::Bare, &format!("NCCL version {}", word(version)));
         }
-        self.message(host, Level::Bare, text);
+        let named = text.strip_prefix(host).and_then(|t| t.strip_prefix(": "));
+        self.message(host, Level::Bare, named.unwrap_or(text));
     }
 
     fn message(&mut self, host: &str, level: Level, text: &str) {

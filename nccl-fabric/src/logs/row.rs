@@ -49,6 +49,8 @@ pub(super) struct Start {
     pub size: u64,
     count: u64,
     datatype: &'static str,
+    /// How many bytes of the line come before the size.
+    pub offset: usize,
 }
 
 /// The start of the first row in `text`, and the text after it.
@@ -60,7 +62,8 @@ pub(super) fn find(text: &str) -> Option<(Start, &str)> {
         if is_digits(second)
             && let Some(&(datatype, _)) = TYPES.iter().find(|(name, _)| *name == third)
             // A label may touch the first column.
-            && let Some(Ok(size)) = first.rsplit([':', '>', ']', ')', '"']).next().map(str::parse)
+            && let Some(digits) = first.rsplit([':', '>', ']', ')', '"']).next()
+            && let Ok(size) = digits.parse()
             && let Ok(count) = second.parse()
         {
             return Some((
@@ -68,6 +71,7 @@ pub(super) fn find(text: &str) -> Option<(Start, &str)> {
                     size,
                     count,
                     datatype,
+                    offset: digits.as_ptr().addr() - text.as_ptr().addr(),
                 },
                 words.0,
             ));
@@ -99,6 +103,37 @@ pub(super) fn is_values(text: &str) -> bool {
             || index == 0 && OPERATORS.iter().any(|operator| operator.ends_with(word))
     };
     Words(text).next().is_some() && Words(text).enumerate().all(value)
+}
+
+/// Whether `text` ends in the four columns of one placement.
+pub(super) fn ends_in_placement(text: &str) -> bool {
+    let mut words = text.split_ascii_whitespace().rev();
+    let mut last = || words.next().unwrap_or_default();
+    check(last()).is_some()
+        && bandwidth(last(), true).is_some()
+        && bandwidth(last(), true).is_some()
+        && time(last(), true).is_some()
+}
+
+/// The columns that `text` starts with, if other output begins right after one of them.
+pub(super) fn before_other_output(text: &str) -> Option<&str> {
+    let mut words = Words(text);
+    optional(&mut words, |word| OPERATORS.contains(&word).then_some(()));
+    let mut rest = words.0;
+    loop {
+        rest = rest.trim_start_matches(|c| matches!(c, '0'..='9' | ' ' | '.' | '-'));
+        let marks = ["N/A", "e+", "e-"];
+        match marks.iter().find_map(|mark| rest.strip_prefix(mark)) {
+            Some(after) => rest = after,
+            None => break,
+        }
+    }
+    let own = &text[..text.len() - rest.len()];
+    // Each piece that nccl-tests writes ends in a root or in a `#wrong` column.
+    let last = Words(own).last().filter(|last| own.ends_with(last))?;
+    let whole = root(last).is_some() || check(last).is_some();
+    let other = rest.starts_with(|c: char| c.is_ascii_alphabetic() || "#(<".contains(c));
+    (whole && other && !is_values(rest)).then_some(own)
 }
 
 /// How far the columns after a row's start could be read.

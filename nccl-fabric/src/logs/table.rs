@@ -1,6 +1,7 @@
 //! Collecting the lines of nccl-tests' output into tables.
 
 use super::clean::{after, cut, leading, number_after, unlabelled, word};
+use super::markup::without_stream_tags;
 use super::row::{self, Columns, Parsed, Start};
 use super::version::Version;
 use crate::results::{Collective, Library, Rank, Row, Run, TransportKind};
@@ -95,8 +96,33 @@ impl Table {
 /// A row whose later columns are still to come.
 struct Pending {
     start: Start,
+    /// What came before the row on its line, and so comes before its later pieces.
+    label: String,
     text: String,
     patience: usize,
+}
+
+impl Pending {
+    /// The columns in a later line, if it holds any.
+    fn columns_in<'a>(&self, line: &'a str) -> Option<&'a str> {
+        // A label may hold the time of day.
+        let alike = |(a, b): (u8, u8)| a == b || a.is_ascii_digit() && b.is_ascii_digit();
+        let own = line
+            .split_at_checked(self.label.len())
+            .filter(|(label, _)| label.bytes().zip(self.label.bytes()).all(alike))
+            .filter(|(label, rest)| rest.starts_with(' ') || label.ends_with([':', ']']))
+            .map_or(line, |(_, rest)| rest);
+        let known = unlabelled(line);
+        let text = match known.len() < line.len() && row::is_values(known) {
+            true => known,
+            false => unlabelled(own),
+        };
+        let half = |own: &&str| own.split_ascii_whitespace().count() >= 4;
+        match row::is_values(text) {
+            true => Some(text),
+            false => row::before_other_output(text).filter(half),
+        }
+    }
 }
 
 /// The state of reading tables. A table that has ended is moved to `done`.
@@ -157,9 +183,12 @@ impl Tables {
     /// Reads text that is no NCCL message, and returns whether it belongs to a table.
     /// `failed` says whether the latest program has logged a failure.
     pub fn read(&mut self, text: &str, failed: bool) -> bool {
+        let text = &*without_stream_tags(text);
         let first = row::find(text);
-        if first.is_none() && self.pending.is_some() && row::is_values(unlabelled(text)) {
-            self.continue_row(unlabelled(text));
+        if let (None, Some(pending)) = (first, &self.pending)
+            && let Some(columns) = pending.columns_in(text)
+        {
+            self.continue_row(columns);
             return true;
         }
         let Some((start, rest)) = first else {
@@ -175,9 +204,9 @@ impl Tables {
         if before.len() > 60 {
             self.header(before, failed);
         }
-        let mut rest = self.start_row(start, rest);
+        let mut rest = self.start_row(&text[..start.offset], start, rest);
         while let Some((start, after)) = row::find(rest) {
-            rest = self.start_row(start, after);
+            rest = self.start_row("", start, after);
         }
         if rest.len() > 20 {
             self.footer(rest);
@@ -193,7 +222,7 @@ impl Tables {
         })
     }
 
-    fn start_row<'a>(&mut self, start: Start, text: &'a str) -> &'a str {
+    fn start_row<'a>(&mut self, label: &str, start: Start, text: &'a str) -> &'a str {
         self.abandon_row();
         if let Parsed::Whole(columns, rest) = row::parse(text, false) {
             self.add(start, columns);
@@ -201,9 +230,11 @@ impl Tables {
         }
         // The time stamp of a message may follow at once.
         let own = cut(text.split('[').next().unwrap_or(text), 400);
+        let own = row::before_other_output(own).unwrap_or(own);
         if own.trim().is_empty() || row::is_values(own) || row::has_operator(own) {
             self.pending = Some(Pending {
                 start,
+                label: cut(label.trim_end(), 200).to_owned(),
                 text: own.to_owned(),
                 patience: PATIENCE,
             });

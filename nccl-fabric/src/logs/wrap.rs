@@ -6,10 +6,12 @@
 use std::collections::HashSet;
 
 use super::clean::unlabelled;
-use super::{line, row};
+use super::{fault, line, row};
 
 /// Narrower text was not wrapped by a terminal.
 const MIN_WIDTH: usize = 40;
+/// Text with a longer line was not wrapped either, going by a message that has no prefix.
+const MAX_WIDTH: usize = 160;
 /// A record is never joined from more lines than this.
 const MAX_PIECES: usize = 12;
 
@@ -32,7 +34,19 @@ struct Piece<'a> {
 
 /// Calls `each` with every line of `text`, wrapped ones joined.
 pub(super) fn unwrapped(text: &str, mut each: impl FnMut(&str)) {
-    let lines = || text.lines().map(piece);
+    let narrow = text.lines().all(|line| line.len() <= MAX_WIDTH);
+    let lines = || {
+        text.lines().map(piece).scan(false, |announced, mut piece| {
+            // PyTorch quotes NCCL's message without its prefix, and has messages of its own.
+            let quoted =
+                std::mem::replace(announced, piece.body.trim_end().ends_with("Last error:"));
+            let torch = narrow && (quoted || piece.body.contains("ProcessGroupNCCL.cpp"));
+            if torch && piece.kind == Kind::Loose {
+                piece.kind = Kind::Long;
+            }
+            Some(piece)
+        })
+    };
     let long = lines().filter(|piece| piece.kind == Kind::Long);
     let width = long.map(|piece| piece.width).max().unwrap_or(0);
     let mid_word = breaks_mid_word(lines(), width);
@@ -43,6 +57,7 @@ pub(super) fn unwrapped(text: &str, mut each: impl FnMut(&str)) {
             continue;
         }
         let mut joined = first.whole.to_owned();
+        let mut spaced = first.whole.trim_end().to_owned();
         let mut last = first;
         for _ in 1..MAX_PIECES {
             let Some(next) = lines.next_if(|next| continues(&joined, &last, next, width)) else {
@@ -63,9 +78,13 @@ pub(super) fn unwrapped(text: &str, mut each: impl FnMut(&str)) {
                 joined.push(' ');
                 joined += rest.trim_start();
             }
+            spaced.extend([" ", next.body.trim()]);
             last = next;
         }
-        each(&joined);
+        // A word may end just at the margin. A known phrase across the break shows that it did.
+        let kind = |text: &str| fault::classify(text.as_bytes()).unwrap_or(fault::Kind::Unknown);
+        let between_words = mid_word && kind(&spaced) < kind(&joined);
+        each(if between_words { &spaced } else { &joined });
     }
 }
 
@@ -90,6 +109,7 @@ fn piece(whole: &str) -> Piece<'_> {
         || body.trim_start().starts_with(['#', '`'])
         || row::find(text).is_some()
         || row::is_values(text) && text.split_ascii_whitespace().count() >= 4
+        || row::ends_in_placement(text)
         || text.starts_with("NCCL version")
         || text.starts_with(".. ")
         || has(&[
@@ -138,6 +158,8 @@ fn breaks_mid_word<'a>(lines: impl Iterator<Item = Piece<'a>>, width: usize) -> 
     for next in lines {
         let wrapped = open.filter(|last| next.kind == Kind::Loose && needed(last, &next) > width);
         match &wrapped {
+            // A terminal would have cut this line too.
+            Some(_) if next.width > width => short += 1,
             // One space may have been trimmed from the end of a full line.
             Some(last) if last.width + 1 < width && !last.body.contains("  ") => short += 1,
             Some(last) if last.width == width => {

@@ -37,10 +37,8 @@ pub(super) fn of_run(run: &Run, profile: Profile) -> Vec<Finding> {
     let may_be_sparks = profile != Profile::None || named_gpus.clone().all(Rank::is_gb10);
     let one_host = run.members.len() > 1 && run.members.windows(2).all(|w| w[0].host == w[1].host);
     if crosses_network && run.rehearsal.is_none() {
-        if may_be_sparks {
-            findings.extend(single_rail(run));
-        }
         if may_be_sparks || !one_host {
+            findings.extend(single_rail(run, may_be_sparks));
             findings.extend(slow_link(run));
         }
         findings.extend(slow_pairs(run));
@@ -97,7 +95,7 @@ fn wrong_data(run: &Run) -> Option<Finding> {
     ))
 }
 
-fn single_rail(run: &Run) -> Option<Finding> {
+fn single_rail(run: &Run, may_be_sparks: bool) -> Option<Finding> {
     let large = |row: &&Row| reaches(row.size, PLATEAU_FROM, run.ranks);
     let speeds: Vec<f64> = run
         .rows
@@ -115,9 +113,19 @@ fn single_rail(run: &Run) -> Option<Finding> {
     if !ONE_RAIL.contains(&busbw) || above || inside * 2 <= speeds.len() {
         return None;
     }
+    let (severity, meaning) = match may_be_sparks {
+        true => (
+            Severity::Warning,
+            "One of a Spark's two PCIe links gives 12 to 16 GB/s; full speed needs both RDMA \
+             devices of the cabled port.",
+        ),
+        false => (
+            Severity::Note,
+            "That is about one rail of 100 Gb/s, which is a fault only if these hosts have more.",
+        ),
+    };
     let mut evidence = format!(
-        "{} levels off at {busbw:.2} GB/s ({:.1} Gbps) at {}. One of a Spark's two PCIe links \
-         gives 12 to 16 GB/s; full speed needs both RDMA devices of the cabled port.",
+        "{} levels off at {busbw:.2} GB/s ({:.1} Gbps) at {}. {meaning}",
         name(run),
         busbw * 8.0,
         format_size(size)
@@ -127,7 +135,7 @@ fn single_rail(run: &Run) -> Option<Finding> {
     }
     Some(Finding::new(
         FindingId::SingleRail,
-        Severity::Warning,
+        severity,
         "",
         evidence,
         format!(

@@ -274,3 +274,25 @@ fn a_finding_from_a_later_release_still_opens() {
         Topology::Unknown
     );
 }
+
+#[test]
+fn a_local_interface_is_unreachable_though_the_copy_leaves_it_out() {
+    for (variable, name) in [
+        ("NCCL_SOCKET_IFNAME", "lo"),
+        ("NCCL_SOCKET_IFNAME", "=docker0"),
+        ("GLOO_SOCKET_IFNAME", "lo"),
+    ] {
+        let directory = crate::fixture::scratch();
+        let mut hosts = crate::fixture::joined(2);
+        for host in &mut hosts {
+            host.set(variable, name);
+        }
+        let roots = crate::fixture::write_all(&hosts, directory.path(), false);
+        for root in &roots {
+            std::fs::remove_dir_all(root.join("sys/class/net")).unwrap();
+            std::fs::remove_dir_all(root.join("proc/net")).unwrap();
+        }
+        let cluster = nccl_fabric::hosts::Cluster::new(&crate::read(&roots));
+        crate::expect(&cluster, &["bootstrap-unreachable"]);
+    }
+}

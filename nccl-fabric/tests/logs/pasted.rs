@@ -193,6 +193,90 @@ fn with_log_lines_inside_the_rows() {
     }
 }
 
+/// `text` with `inside` between the pieces in which nccl-tests writes each row.
+fn between_pieces(text: &str, inside: &str) -> String {
+    each_line(text, |line| match line.contains("float") {
+        true => [&line[..52], &line[52..85], &line[85..]].join(inside),
+        false => line.to_owned(),
+    })
+}
+
+#[test]
+fn with_mpiruns_tag_on_each_piece_of_a_row() {
+    for tag in ["[1,0]<stdout>:", "[prterun-spark-a-77@1,0]<stdout>: "] {
+        reads_the_same(tag, |text| {
+            each_line(&between_pieces(text, tag), |line| format!("{tag}{line}"))
+        });
+    }
+}
+
+#[test]
+fn with_any_label_on_rows_that_log_lines_split() {
+    let log = info("spark-a", &["Connected all trees"]);
+    for label in [
+        "spark-a: ",
+        "10.0.0.1: ",
+        "[0] ",
+        "[2026-03-02 10:15:43] ",
+        "Mar 02 10:15:43 spark-a run.sh[881]: ",
+        "Mon Mar  2 10:15:43 2026[1,0]<stdout>:",
+    ] {
+        let split =
+            |text: &str| each_line(&between_pieces(text, &log), |line| format!("{label}{line}"));
+        reads_the_same(label, split);
+        // Here the message is the longest line, so what follows could be its wrapped end.
+        let row = gather(16 * GIB, 23.5);
+        assert_eq!(only_run(&split(&row)).rows, only_run(&row).rows, "{label}");
+    }
+}
+
+#[test]
+fn with_other_output_inside_the_rows() {
+    for other in [
+        "NCCL version 2.28.9+cuda13.0\n",
+        "# rank 0 sends 4096 bytes\n",
+        "Warning: Permanently added 'b' (ED25519) to the list of known hosts.\n",
+    ] {
+        reads_the_same(other, |text| between_pieces(text, other));
+    }
+}
+
+#[test]
+fn as_the_source_of_a_web_page() {
+    let escaped = |text: &str| text.replace('<', "&lt;").replace('>', "&gt;");
+    reads_the_same("breaks", |text| escaped(text).replace('\n', "<br />"));
+    reads_the_same("highlighted", |text| {
+        let code = escaped(text).replace("float", "<span class=\"hljs-type\">float</span>");
+        format!("<pre><code>{code}</code></pre>")
+    });
+    reads_the_same("references", |text| {
+        text.replace('#', "&#35;").replace("  ", " &#xa0;")
+    });
+}
+
+#[test]
+fn one_message_wrapped_at_any_width() {
+    let modify = "Call to ibv_modify_qp failed with 110 Connection timed out, on dev rocep1s0f0:1, \
+                  curr state INIT, next state RTR, local GID index 3, local GID ::ffff:10.0.0.1, \
+                  remote GID ::ffff:10.1.0.2";
+    for text in [
+        warn("spark-a", "Failed to initialize any NET plugin"),
+        warn("spark-a", "Cuda failure 2 'out of memory'"),
+        warn("spark-a", modify),
+        format!("[rank0]: Last error:\n[rank0]: {modify}\n"),
+    ] {
+        let clean = alarms(&read(&text));
+        assert!(!clean.is_empty());
+        for width in [80, 100, 120] {
+            assert_eq!(alarms(&read(cut_at(&text, width))), clean, "{width} {text}");
+        }
+        for width in 80..=130 {
+            let folded = folded_at(&text, width);
+            assert_eq!(alarms(&read(&folded)), clean, "{folded}");
+        }
+    }
+}
+
 #[test]
 fn each_rank_in_a_file_of_its_own() {
     let mut reader = Reader::new();

@@ -66,7 +66,7 @@ proptest! {
     #[test]
     fn damaged_text_causes_no_panic(
         sample in select(&[HEALTHY, RING, include_str!("samples/schema-1.json"), include_str!("samples/nccl-tests.json")][..]),
-        edits in prop::collection::vec((any::<Index>(), 0..40usize, "[ \n0-9é€:.\\[\\]#e-]{0,24}"), 1..12),
+        edits in prop::collection::vec((any::<Index>(), 0..40usize, "[ \n0-9é€:.\\[\\]#<>&;be-]{0,24}"), 1..12),
     ) {
         let mut text = sample.as_bytes().to_vec();
         for (at, length, new) in edits {

@@ -206,6 +206,10 @@ fn bands_of_speed_give_findings_only_at_large_sizes() {
         Rank::new(0, "a", "NVIDIA L4"),
         Rank::new(1, "b", "NVIDIA L4"),
     ];
+    let found = Judge::new().judge(&mut other_gpus);
+    let found = Vec::from_iter(found.iter().map(|f| (f.id.as_str(), f.severity)));
+    assert_eq!(found, [("single-rail", nccl_fabric::Severity::Note)]);
+    other_gpus.members[1] = Rank::new(1, "a", "NVIDIA L4");
     for run in [tcp, rehearsal, other_gpus] {
         assert!(ids(judge, run).is_empty());
     }

@@ -124,7 +124,13 @@ pub(super) fn check(cluster: &Cluster, index: usize, found: &mut Vec<Finding>) {
             found.push(host.finding(Error, IfnameNoMatch, evidence, fix(IFNAME)));
         }
     }
-    let faults: Option<Vec<(Severity, String)>> = bootstrap_choice(host)
+    // A copy may leave out `lo` and the bridges, whose names say enough.
+    let mut choice = bootstrap_choice(host);
+    let unshown = user_list(host).map_or(Vec::new(), |setting| local_names(host, &setting.value));
+    if choice.is_empty() {
+        choice.extend(&unshown);
+    }
+    let faults: Option<Vec<(Severity, String)>> = choice
         .iter()
         .map(|interface| unreachable(cluster, index, interface))
         .collect();
@@ -148,6 +154,7 @@ pub(super) fn check(cluster: &Cluster, index: usize, found: &mut Vec<Finding>) {
         {
             continue;
         }
+        let unshown = local_names(host, value);
         let entries: Vec<Result<Option<&Interface>, String>> = value
             .split(',')
             .take(32)
@@ -171,6 +178,8 @@ pub(super) fn check(cluster: &Cluster, index: usize, found: &mut Vec<Finding>) {
             .iter()
             .flatten()
             .flatten()
+            .copied()
+            .chain(&unshown)
             .find_map(|interface| unreachable(cluster, index, interface))
         {
             found.push(host.finding(
@@ -180,6 +189,22 @@ pub(super) fn check(cluster: &Cluster, index: usize, found: &mut Vec<Finding>) {
                 fix(&setting.name),
             ));
         }
+    }
+}
+
+/// The interfaces in a list, if all are local to a host and the snapshot shows none in use.
+fn local_names(host: &Host, text: &str) -> Vec<Interface> {
+    let list = List::parse(text);
+    let named = Vec::from_iter(list.entries.iter().map(|entry| Interface {
+        name: entry.name.to_owned(),
+        ..Interface::default()
+    }));
+    let shown =
+        |interface: &Interface| interface.may_be_usable() && list.selects(&interface.name, None);
+    let unshown = !list.exclude && !host.interfaces.iter().any(shown);
+    match unshown && named.iter().all(Interface::is_local) {
+        true => named,
+        false => Vec::new(),
     }
 }
 

@@ -135,7 +135,7 @@ fn unreachable(job: &mut Job, name: &str, device: &str, local: Ipv4Addr, remote:
     }
     let explained = job.ranks != Some(2) && ring_cause(job, name, routing);
     let fix = if explained {
-        "# On a ring this follows from the cause above; NCCL's hint to set NCCL_CROSS_NIC=0 does not help.\n\
+        "# On a ring, cure the other finding first; NCCL's hint to set NCCL_CROSS_NIC=0 does not help.\n\
          # With a switch, put the same port of every host in one subnet."
     } else {
         "# Put the two ends of each cable in one subnet, with another subnet for their twins, and\n\
