@@ -136,8 +136,7 @@ fn dispatch(command: Command) -> anyhow::Result<Exit> {
         Command::Completions { shell } => {
             let mut script = Vec::new();
             clap_complete::generate(shell, &mut Cli::command(), "nccl-bench", &mut script);
-            std::io::stdout().write_all(&script)?;
-            Ok(Exit::Fine)
+            exit::after_printing(std::io::stdout().write_all(&script).map_err(Into::into))
         }
     }
 }

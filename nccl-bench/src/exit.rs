@@ -86,14 +86,25 @@ pub fn status(error: &anyhow::Error) -> Exit {
     error.chain().find_map(of_cause).unwrap_or(Exit::Failed)
 }
 
+fn is_closed(error: &anyhow::Error) -> bool {
+    error
+        .downcast_ref()
+        .is_some_and(|cause: &io::Error| cause.kind() == io::ErrorKind::BrokenPipe)
+}
+
+/// The outcome of a command that only prints: a reader that has had enough is no failure.
+pub fn after_printing(printed: anyhow::Result<()>) -> anyhow::Result<Exit> {
+    match printed {
+        Err(error) if !is_closed(&error) => Err(error),
+        _ => Ok(Exit::Fine),
+    }
+}
+
 /// Writes `error` to standard error, unless it only means that the reader has gone, and returns
 /// its status.
 pub fn report(error: &anyhow::Error) -> Exit {
-    let closed = |cause: &io::Error| cause.kind() == io::ErrorKind::BrokenPipe;
     let closed_elsewhere = |cause: &JobError| matches!(cause, JobError::Failed { reason, .. } if reason.starts_with("Broken pipe"));
-    if !error.downcast_ref().is_some_and(closed)
-        && !error.downcast_ref().is_some_and(closed_elsewhere)
-    {
+    if !is_closed(error) && !error.downcast_ref().is_some_and(closed_elsewhere) {
         // One write, so that the lines of several ranks do not mix.
         let _ = io::stderr().write_all(format!("nccl-bench: {error:#}\n").as_bytes());
     }

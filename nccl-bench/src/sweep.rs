@@ -6,7 +6,7 @@ use anyhow::Result;
 use nccl::job::Placement;
 use nccl_fabric::results::Collective;
 
-use crate::exit::Exit;
+use crate::exit::{self, Exit};
 use crate::launch::Launch;
 use crate::plan::{Flags, Groups, Options};
 use crate::render::dry_run;
@@ -23,10 +23,11 @@ pub(crate) fn sweep(collective: Collective, alias: Option<String>, flags: Flags)
     // An impossible plan is refused once, before anything is started.
     let plan = Groups::new(&options, processes).plan(process, u64::MAX, true)?;
     if options.flags.dry_run {
-        if process == 0 {
-            dry_run::print(&plan)?;
-        }
-        Ok(Exit::Fine)
+        exit::after_printing(if process == 0 {
+            dry_run::print(&plan)
+        } else {
+            Ok(())
+        })
     } else if launch.is_launcher() {
         start_ranks(&options)
     } else {

@@ -14,6 +14,7 @@ const SHOWN_ROWS: u64 = 1000;
 /// Prints the planned rows and memory.
 pub fn print(plan: &Plan) -> Result<()> {
     let (options, total) = (plan.options, plan.row_count());
+    super::warn(options);
     let omitted = total.saturating_sub(SHOWN_ROWS);
     let mut all = plan.rows();
     let mut run = stored::run(plan);

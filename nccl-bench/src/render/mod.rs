@@ -8,4 +8,15 @@ mod summary;
 mod table;
 mod tests_json;
 
+use std::io::Write;
+
 pub use output::Output;
+
+use crate::plan::Options;
+
+/// Says which flags are ignored.
+fn warn(options: &Options) {
+    for warning in &options.warnings {
+        let _ = writeln!(std::io::stderr(), "nccl-bench: {warning}");
+    }
+}

@@ -65,9 +65,7 @@ impl<'a> Output<'a> {
             .filter(|_| !options.prints_csv())
             .map(open_csv)
             .transpose()?;
-        for warning in &options.warnings {
-            let _ = writeln!(io::stderr(), "nccl-bench: {warning}");
-        }
+        super::warn(options);
         Ok(Self {
             options,
             stdout,

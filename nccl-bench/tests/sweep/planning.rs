@@ -91,15 +91,15 @@ fn a_long_plan_is_shown_in_part() {
 
 #[test]
 fn a_closed_pipe_is_no_panic() {
-    for args in [
-        "all-reduce --dry-run",
-        "all-reduce -b 8 -e 8 --np 2",
-        "completions bash",
+    for (status, args) in [
+        (0, "all-reduce --dry-run"),
+        (0, "completions bash"),
+        (1, "all-reduce -b 8 -e 8 --np 2"),
     ] {
         let (reader, writer) = std::io::pipe().unwrap();
         drop(reader);
         assert_eq!(
-            expect(1, bench(args).stdout(Stdio::from(writer))).stderr,
+            expect(status, bench(args).stdout(Stdio::from(writer))).stderr,
             ""
         );
     }
@@ -138,4 +138,9 @@ fn help_and_completions_name_the_same_commands() {
     {
         assert!(help.contains(command), "{command}");
     }
+}
+
+#[test]
+fn a_dry_run_says_which_flags_are_ignored() {
+    expect(0, &mut bench("all-reduce --dry-run -K 3")).says("-K is ignored");
 }
