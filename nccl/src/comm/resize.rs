@@ -33,12 +33,7 @@ impl Communicator {
             nonce(),
         ]);
         let heard = shared.together(Signature::plain(Operation::Split, 0), |_| {
-            let exchange = |peers: &Peers| {
-                peers.exchange(&peers.all(), Topic::Collective, &own, |_| {
-                    shared.failure.get().cloned()
-                })
-            };
-            shared.peers.as_ref().map(exchange).transpose()
+            shared.exchange(&own)
         })?;
         let peers = shared
             .peers
@@ -259,15 +254,7 @@ impl Communicator {
         }
         let heard = shared.together(Signature::plain(Operation::Grow, size as u64), |_| {
             let own = id.map(|id| id.to_bytes().to_vec()).unwrap_or_default();
-            let exchange = |peers: &Peers| {
-                peers.exchange(&peers.all(), Topic::Collective, &own, |_| {
-                    shared.failure.get().cloned()
-                })
-            };
-            shared
-                .peers
-                .as_ref()
-                .map_or(Ok(vec![own.clone()]), exchange)
+            Ok(shared.exchange(&own)?.unwrap_or_else(|| vec![own]))
         })?;
         for id in heard.into_iter().filter_map(|id| id.try_into().ok()) {
             shared

@@ -19,7 +19,7 @@ use crate::launch::{Batches, compare_one};
 use crate::library::outcome;
 use crate::memory::Allocation;
 use crate::op::{Signature, Target};
-use crate::peers::Peers;
+use crate::peers::{Peers, Topic};
 use crate::pending::Side;
 use crate::registration::Registry;
 use crate::watch::{Control, Launch, Progress, Recorder, Survey};
@@ -397,6 +397,16 @@ impl Shared {
         drop(calls);
         let value = result.map_err(|error| self.fail_unless_refused(error))?;
         self.unfailed().map(|()| value)
+    }
+
+    /// Inside [`together`](Self::together): all ranks' `bytes`, or nothing without a job.
+    pub(super) fn exchange(&self, bytes: &[u8]) -> Result<Option<Vec<Vec<u8>>>> {
+        let exchange = |peers: &Peers| {
+            peers.exchange(&peers.all(), Topic::Collective, bytes, |_| {
+                self.failure.get().cloned()
+            })
+        };
+        self.peers.as_ref().map(exchange).transpose()
     }
 
     /// Waits for the launches so far, or for a failure.
