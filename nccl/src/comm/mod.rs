@@ -27,7 +27,6 @@ use crate::job::Job;
 use crate::launch::{Lane, Mode, direct, launch};
 use crate::memory::Claim;
 use crate::op::{Call, Signature};
-use crate::peers::Topic;
 use crate::watch::Survey;
 use crate::{Error, FlightRecord, Op, Operation, Result};
 
@@ -206,19 +205,16 @@ impl Communicator {
         if bytes.len() > crate::job::MAX_MESSAGE {
             return Err(crate::job::JobError::TooLarge { bytes: bytes.len() }.into());
         }
-        shared.together(
-            Signature::plain(Operation::Exchange, 0),
-            |_| match &shared.peers {
-                Some(peers) => peers.exchange(&peers.all(), Topic::Collective, bytes, |_| {
-                    shared.failure.get().cloned()
-                }),
+        shared.together(Signature::plain(Operation::Exchange, 0), |_| {
+            match shared.exchange(bytes)? {
+                Some(heard) => Ok(heard),
                 None if shared.size == 1 => Ok(vec![bytes.to_vec()]),
                 None => Err(shared.invalid(
                     "exchange",
                     "it needs a communicator that was built from a job",
                 )),
-            },
-        )
+            }
+        })
     }
 
     /// The ranks that have died, gone silent or closed their communicator, as far as this one can
