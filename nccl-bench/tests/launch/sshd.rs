@@ -28,6 +28,7 @@ END
         cat >sshd_config <<END
 HostKey "{keys}/host"
 AuthorizedKeysFile "{keys}/user.pub"
+AllowUsers root
 StrictModes no
 PidFile none
 SetEnv HOME=/tmp/home PATH=/tmp/first:/usr/bin:/bin
