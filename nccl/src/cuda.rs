@@ -1,6 +1,6 @@
 //! Opening GPUs, and waiting for them without blocking in the driver.
 
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::Arc;
 use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
@@ -163,10 +163,4 @@ impl Backoff {
             waited => std::thread::sleep((waited / 400).min(Duration::from_millis(1))),
         }
     }
-}
-
-/// Locks `mutex`. None of ours is left half-updated by a panic, and destructors must not panic.
-#[inline]
-pub(crate) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }

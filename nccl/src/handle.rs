@@ -8,7 +8,8 @@ use std::sync::Mutex;
 
 use nccl_sys::{Library, NCCL_REVOKE_DEFAULT, Version, ncclComm_t, ncclResult_t};
 
-use crate::cuda::{Backoff, lock};
+use crate::cuda::Backoff;
+use crate::sync::lock;
 
 /// The first release with `ncclCommRevoke`.
 pub(crate) const REVOKE: Version = Version::new(2, 28, 7);

@@ -43,6 +43,7 @@ mod op;
 mod peers;
 mod pending;
 mod registration;
+mod sync;
 mod watch;
 
 pub use comm::{Builder, Communicator, MemoryStats, UniqueId};

@@ -9,8 +9,9 @@ use std::time::Duration;
 use cudarc::driver::{CudaEvent, CudaStream};
 
 use crate::comm::Shared;
-use crate::cuda::{self, Backoff, lock};
+use crate::cuda::{self, Backoff};
 use crate::launch::{Lane, Mode, launch};
+use crate::sync::lock;
 use crate::{Communicator, Error, Op, Result};
 
 impl Communicator {

@@ -6,11 +6,12 @@ use std::sync::{Arc, Mutex, Weak};
 
 use nccl_sys::{NCCL_WIN_COLL_SYMMETRIC, ncclResult_t, ncclWindow_t};
 
-use crate::cuda::{self, Backoff, lock};
+use crate::cuda::{self, Backoff};
 use crate::error::warn;
 use crate::memory::Allocation;
 use crate::op::{Call, Form, Signature};
 use crate::peers::digest;
+use crate::sync::lock;
 use crate::{Buffer, Communicator, Element, Error, Operation, Result, comm};
 
 /// While it lives, NCCL may move a buffer's data without staging it. It shares ownership of the

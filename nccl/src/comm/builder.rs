@@ -11,10 +11,10 @@ use super::resize::GROW;
 use super::settings::{default_timeout, switch};
 use super::shared::Parts;
 use super::{Communicator, Policy, UniqueId};
-use crate::cuda::lock;
 use crate::job::{Job, JobBuilder};
 use crate::library::newer;
 use crate::peers::{Peers, decode, encode, nonce};
+use crate::sync::lock;
 use crate::{Config, Error, Result, device, device_count, library};
 
 /// Options for a new [`Communicator`]. Setting them is local.

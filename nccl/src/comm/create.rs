@@ -18,13 +18,14 @@ use super::shared::Parts;
 use super::stragglers::join_within;
 use super::{Communicator, Shared, UniqueId};
 use crate::config::RawConfig;
-use crate::cuda::{self, lock};
+use crate::cuda;
 use crate::error::warn;
 use crate::handle::{Handle, is_failure};
 use crate::job::PeerState;
 use crate::job::name_ranks;
 use crate::library::outcome;
 use crate::peers::{Peers, Topic};
+use crate::sync::lock;
 use crate::watch::{Failure, Status, Survey};
 use crate::{Error, Result, library};
 

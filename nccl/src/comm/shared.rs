@@ -12,7 +12,7 @@ use nccl_sys::{Functions, ncclComm_t, ncclResult_t};
 
 use super::Policy;
 use crate::config::RawConfig;
-use crate::cuda::{self, Backoff, lock};
+use crate::cuda::{self, Backoff};
 use crate::error::warn;
 use crate::handle::{Handle, is_failure};
 use crate::launch::{Batches, compare_one};
@@ -22,6 +22,7 @@ use crate::op::{Signature, Target};
 use crate::peers::{Peers, Topic};
 use crate::pending::Side;
 use crate::registration::Registry;
+use crate::sync::lock;
 use crate::watch::{Control, Launch, Progress, Recorder, Survey};
 use crate::{Error, Operation, Result};
 

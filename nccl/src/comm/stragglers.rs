@@ -8,7 +8,7 @@ use std::sync::Mutex;
 use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
-use crate::cuda::lock;
+use crate::sync::lock;
 
 const AT_EXIT: Duration = Duration::from_secs(1);
 

@@ -6,7 +6,8 @@ use std::time::{Duration, Instant};
 
 use super::frame::{Frame, Lane};
 use super::mailbox::State;
-use super::{Job, JobError, check_size, deadline_after, lock};
+use super::{Job, JobError, check_size, deadline_after};
+use crate::sync::lock;
 
 /// How long a call outlives the fault of a rank that has already done its part. That rank may have
 /// finished the call, and then the other parts are on their way.

@@ -5,7 +5,8 @@ use std::sync::{Condvar, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
 use super::frame::{End, Farewell, Frame, Lane};
-use super::{JobError, MAX_BACKLOG, Member, PeerState, lock};
+use super::{JobError, MAX_BACKLOG, Member, PeerState};
+use crate::sync::lock;
 
 /// A rank that ends this soon after it saw another die or fail is taken to be its victim.
 const ECHO_WINDOW: Duration = Duration::from_secs(10);

@@ -13,7 +13,8 @@ use rustix::event::{EventfdFlags, PollFd, PollFlags};
 use super::frame::{End, Farewell, Frame};
 use super::mailbox::Mailbox;
 use super::wire::{self, Connection, Incoming, Outgoing};
-use super::{JobError, MAX_BACKLOG, MAX_MESSAGE, lock};
+use super::{JobError, MAX_BACKLOG, MAX_MESSAGE};
+use crate::sync::lock;
 
 /// How long last words may take to leave.
 const LINGER: Duration = Duration::from_secs(1);

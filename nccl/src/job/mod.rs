@@ -27,7 +27,7 @@ mod tests;
 mod wire;
 
 use std::fmt;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
 pub use builder::JobBuilder;
@@ -264,9 +264,4 @@ fn check_size(bytes: &[u8]) -> Result<(), JobError> {
 /// `None` for no timeout, and for one too long to represent.
 fn deadline_after(timeout: Option<Duration>) -> Option<Instant> {
     Instant::now().checked_add(timeout?)
-}
-
-/// Locks state that is valid between any two statements, so poisoning tells nothing.
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }

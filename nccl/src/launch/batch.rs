@@ -4,7 +4,8 @@ use std::sync::Mutex;
 
 use cudarc::driver::CudaStream;
 
-use crate::cuda::{self, lock};
+use crate::cuda;
+use crate::sync::lock;
 use crate::watch::{Launch, Mark};
 use crate::{Communicator, Error, Result};
 

@@ -25,7 +25,10 @@ pub(super) fn lanes(lanes: &[Lane<'_, '_>], mode: Mode<'_>) -> Result<()> {
         Ok::<(), Error>(())
     };
     // One thread may drive several ranks, so everything is said before anything is awaited.
-    on_hosts(&compared, &|| each(announce).and_then(|()| each(verify)))?;
+    on_hosts(&compared, &|| {
+        each(|_, peers, claim| announce(peers, claim))?;
+        each(verify)
+    })?;
     for lane in lanes.iter().filter(|lane| lane.capturing) {
         graph::note(lane.comm, lane.stream, lane.calls);
     }
@@ -37,7 +40,7 @@ pub(crate) fn compare_one(shared: &Shared, signature: Signature) -> Result<()> {
     let Some(peers) = &shared.peers else {
         return Ok(());
     };
-    announce(shared, peers, (signature, 0))?;
+    announce(peers, (signature, 0))?;
     verify(shared, peers, (signature, 0))
 }
 
@@ -45,7 +48,7 @@ fn claim(shared: &Shared, call: &Call<'_>) -> Claim {
     (call.signature(), shared.registry.places(call))
 }
 
-fn announce(_: &Shared, peers: &Peers, (signature, places): Claim) -> Result<()> {
+fn announce(peers: &Peers, (signature, places): Claim) -> Result<()> {
     let message = encode(&[signature.0[0], signature.0[1], places]);
     match signature.operation() {
         Operation::Send => peers.post(signature.peer(), Topic::Transfer, &message),

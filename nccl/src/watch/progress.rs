@@ -15,8 +15,8 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed};
 use cudarc::driver::sys::{self, CU_MEMHOSTALLOC_DEVICEMAP, CU_MEMHOSTALLOC_PORTABLE, CUresult};
 use cudarc::driver::{CudaStream, DriverError};
 
-use crate::cuda::lock;
 use crate::op::Signature;
+use crate::sync::lock;
 
 /// The most launches that may be unfinished. A further one waits, as it would in the driver.
 const SLOTS: usize = 4096;

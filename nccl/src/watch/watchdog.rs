@@ -10,9 +10,10 @@ use std::time::{Duration, Instant};
 
 use super::{Activity, Failure, Launch, Status, Survey};
 use crate::comm::Shared;
-use crate::cuda::{Backoff, lock};
+use crate::cuda::Backoff;
 use crate::handle::Handle;
 use crate::library::outcome;
+use crate::sync::lock;
 use crate::{Error, Result};
 
 const TICK: Duration = Duration::from_millis(25);

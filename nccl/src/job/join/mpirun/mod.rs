@@ -21,7 +21,8 @@ use super::door::listen;
 use super::interfaces::own_addresses;
 use super::{Joined, Request, Venue, guest, host};
 use crate::job::placement::Env;
-use crate::job::{JobError, Launcher, Placement, lock};
+use crate::job::{JobError, Launcher, Placement};
+use crate::sync::lock;
 
 const LOOKUP_INTERVAL: Duration = Duration::from_millis(20);
 /// How long to wait for the library to say goodbye to mpirun.
