@@ -21,7 +21,7 @@ const SAMPLE: &str = include_str!("../tests/logs/samples/healthy-pair.txt");
 /// Every file ends in this fault, so a reader that gives up early is caught.
 const FAULT: &str = "\nspark-b:7:7 [0] misc/ibvwrap.cc:1 NCCL WARN Call to ibv_reg_mr failed with error Cannot allocate memory\n";
 
-const CASES: [(&str, Piece); 9] = [
+const CASES: [(&str, Piece); 10] = [
     ("collectives", collectives),
     ("communicators", communicators),
     ("channels", channels),
@@ -30,6 +30,7 @@ const CASES: [(&str, Piece); 9] = [
     ("one-line", one_line),
     ("binary", binary),
     ("rows", rows),
+    ("tagged-rows", tagged_rows),
     ("runs", |out, _| out.write_all(SAMPLE.as_bytes())),
 ];
 
@@ -141,6 +142,14 @@ fn rows(out: &mut Vec<u8>, n: u64) -> io::Result<()> {
         (n + 1) * 1024,
         (n + 1) * 128
     )
+}
+
+/// The same, unchecked and under `mpirun --tag-output`.
+fn tagged_rows(out: &mut Vec<u8>, n: u64) -> io::Result<()> {
+    let mut row = Vec::new();
+    rows(&mut row, n)?;
+    let row = String::from_utf8_lossy(&row).replace("23.60       0", "23.60     N/A");
+    write!(out, "[1,0]<stdout>:{row}")
 }
 
 /// Seconds of processor time, user and system, that finished children have used.

@@ -15,6 +15,7 @@
 //! # Ok::<(), nccl_fabric::logs::ReadError>(())
 //! ```
 
+mod alike;
 mod clean;
 mod decode;
 mod diagnose;

@@ -11,6 +11,7 @@ use aho_corasick::Span;
 use aho_corasick::packed::{Config, Searcher};
 use memchr::{memchr2, memrchr, memrchr2};
 
+use super::alike::right_rows;
 use super::line::is_informative;
 
 const BUFFER: usize = 128 << 10;
@@ -19,9 +20,6 @@ const BEFORE: usize = 1 << 10;
 const AFTER: usize = 3 << 10;
 /// How often a host's message is read, counting those that differ only in digits as one.
 const REPEATS: u32 = 512;
-
-/// The length of a checked row in today's layout, with its newline.
-const ROW: usize = 119;
 
 const TYPES: [&str; 7] = [
     " float",
@@ -122,13 +120,13 @@ fn scan(text: &[u8], mut at: usize, limit: usize, seen: &mut Seen, sink: &mut im
         let start = memrchr2(b'\n', b'\r', &text[floor..hit]).map_or(floor, |i| floor + i + 1);
         let ceiling = text.len().min(hit + AFTER);
         let end = memchr2(b'\n', b'\r', &text[hit..ceiling]).map(|i| hit + i);
-        if end == Some(start + ROW - 1) && sink.is_table_full() {
-            let (count, largest) = right_rows(&text[start..]);
-            if count > 0 {
-                sink.rows(largest, count);
-                at = start + count * ROW;
-                continue;
-            }
+        if let Some(end) = end
+            && sink.is_table_full()
+            && let Some(rows) = right_rows(&text[start..], end - start)
+        {
+            sink.rows(rows.largest, rows.count);
+            at = start + rows.length;
+            continue;
         }
         if end != Some(start) {
             sink.line(&text[start..end.unwrap_or(ceiling)]);
@@ -141,23 +139,6 @@ fn scan(text: &[u8], mut at: usize, limit: usize, seen: &mut Seen, sink: &mut im
         };
     }
     at
-}
-
-/// How many rows with nothing wrong `text` starts with, and the largest of them.
-fn right_rows(text: &[u8]) -> (usize, &[u8]) {
-    let (rows, _) = text.as_chunks::<ROW>();
-    let is_right = |row: &&[u8; ROW]| {
-        row[26..52] == text[26..52] && &row[77..85] == b"       0" && &row[110..] == b"       0\n"
-    };
-    let (mut count, mut largest) = (0, text);
-    for row in rows.iter().take_while(is_right) {
-        // Sizes are aligned to the right, so they sort as text.
-        if count == 0 || row[..12] > largest[..12] {
-            largest = &row[..ROW - 1];
-        }
-        count += 1;
-    }
-    (count, largest)
 }
 
 /// Whether a type's name follows a number, as it does in a row.

@@ -59,19 +59,32 @@ fn a_fault_is_found_after_a_flood_and_inside_an_endless_line() {
 }
 
 #[test]
-fn an_endless_table_keeps_its_largest_and_its_wrong_row() {
-    let rows = String::from_iter((1..=10_500).map(|n| gather(n << 20, 23.5)));
-    let wrong = gather(10_501 << 20, 23.5).replace("       0\n", "       7\n");
-    let largest = [GIB, 16 * GIB, 9 * GIB]
-        .map(|size| gather(size, 22.0))
-        .concat();
-    let run = only_run(&format!("{rows}{wrong}{largest}"));
-    assert!(run.verdict.lines().concat().contains("Of the 503 rows"));
-    assert_eq!(run.rows.len(), 10_002);
-    assert_eq!(
-        (run.judged(), run.has_wrong_data()),
-        (Some((16 * GIB, 22.0)), true)
-    );
+fn an_endless_table_keeps_its_largest_and_its_wrong_row_in_any_layout() {
+    let layouts: [fn(&str) -> String; 6] = [
+        |row| row.to_owned(),
+        |row| format!("[1,0]<stdout>:{row}"),
+        |row| format!("2026-03-02T10:15:4{}Z {row}", &row[11..12]),
+        |row| row.replace('\n', "\r\n"),
+        |row| row.replace("       0", "     N/A"),
+        |row| Vec::from_iter(row.split_whitespace()).join(" ") + "\n",
+    ];
+    for (number, layout) in layouts.into_iter().enumerate() {
+        let mut rows = Vec::from_iter((1..=10_500).map(|n| gather(n << 20, 23.5)));
+        rows[10_200] = gather(16 * GIB, 22.0);
+        // The count of wrong elements still ends in a 0, in either placement.
+        let mut placements = rows[10_300].match_indices("       0");
+        let (at, _) = placements.nth(number % 2).unwrap();
+        rows[10_300].replace_range(at..at + 8, "      10");
+        let table = String::from_iter(rows.iter().map(|row| layout(row)));
+        let run = only_run(&(filler() + &table));
+        let notes = run.verdict.lines().concat();
+        assert!(notes.contains("Of the 499 rows"), "{number}: {notes}");
+        assert_eq!(
+            (run.rows.len(), run.judged(), run.has_wrong_data()),
+            (10_002, Some((16 * GIB, 22.0)), true),
+            "{number}"
+        );
+    }
 }
 
 #[test]
