@@ -149,7 +149,8 @@ impl Remote {
         let lines: Vec<_> = probe.stdout.lines().collect();
         let [system, addresses, state, path] = lines[..] else {
             bail!(
-                "{host}: cannot run a shell script there: {}",
+                "{host} accepts the login, but runs no shell script; `ssh {host} sh -c true` shows \
+                 why. Use an account with an ordinary shell and no forced command.\n{}",
                 probe.stderr.trim()
             );
         };

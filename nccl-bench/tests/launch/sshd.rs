@@ -172,6 +172,8 @@ fn a_host_that_cannot_be_used_is_named_with_the_reason() {
         "alpha,beta",
         "beta is Linux riscv64, but this program is built for",
     );
+    hosts.sh(1, "ln -s /usr/sbin/nologin /tmp/first/sh");
+    refuses("alpha,beta", "accepts the login, but runs no shell script");
 }
 
 #[test]
