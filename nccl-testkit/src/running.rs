@@ -117,13 +117,16 @@ impl Running {
             .stdout(out)
             .stderr(err)
             .process_group(0);
-        let die_with_parent = || {
+        let prepare = || {
+            // A shell that starts the tests in the background makes them ignore SIGINT.
+            // SAFETY: the default action runs no code of ours.
+            unsafe { libc::signal(libc::SIGINT, libc::SIG_DFL) };
             Ok(process::set_parent_process_death_signal(Some(
                 Signal::KILL,
             ))?)
         };
-        // SAFETY: the closure makes one system call and allocates nothing, as a forked child requires.
-        unsafe { command.pre_exec(die_with_parent) };
+        // SAFETY: the closure makes only system calls and allocates nothing, as a forked child requires.
+        unsafe { command.pre_exec(prepare) };
         let child = command.spawn().map_err(|error| {
             io::Error::new(
                 error.kind(),

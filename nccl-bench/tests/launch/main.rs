@@ -60,6 +60,14 @@ impl Run {
         let stand_ins = nccl_testkit::env_in(env!("CARGO_TARGET_TMPDIR").as_ref()).unwrap();
         command.envs(stand_ins).env("NCCL_MARK", &mark);
         command.stdin(Stdio::null()).process_group(0);
+        // A shell that starts the tests in the background makes them ignore SIGINT.
+        let heed_ctrl_c = || {
+            // SAFETY: the default action runs no code of ours.
+            unsafe { libc::signal(libc::SIGINT, libc::SIG_DFL) };
+            Ok(())
+        };
+        // SAFETY: the closure makes one system call and allocates nothing.
+        unsafe { command.pre_exec(heed_ctrl_c) };
         command
             .stdout(stdout.try_clone().unwrap())
             .stderr(stderr.try_clone().unwrap());
