@@ -4,7 +4,8 @@ use std::sync::Arc;
 
 use cudarc::{
     driver::{
-        CudaContext, CudaFunction, CudaStream, DriverError, LaunchConfig, PushKernelArg, result,
+        CudaContext, CudaFunction, CudaStream, DriverError, LaunchArgs, LaunchConfig,
+        PushKernelArg, result,
     },
     nvrtc::Ptx,
 };
@@ -25,6 +26,24 @@ pub(crate) struct Operands {
     /// `groups` in the wire format when encoding, and of f32 when decoding.
     pub out: u64,
     pub groups: usize,
+}
+
+impl Operands {
+    /// A launch with the arguments that every encoder and decoder starts with.
+    fn launch_builder<'a>(
+        &'a self,
+        stream: &'a CudaStream,
+        kernel: &'a CudaFunction,
+    ) -> LaunchArgs<'a> {
+        let mut launch = stream.launch_builder(kernel);
+        launch
+            .arg(&self.own)
+            .arg(&self.weight)
+            .arg(&self.received)
+            .arg(&self.parts)
+            .arg(&self.out);
+        launch
+    }
 }
 
 #[derive(Debug)]
@@ -70,13 +89,7 @@ impl Kernels {
     ) -> Result<()> {
         let outcome = match &self.gpu {
             Some(gpu) => {
-                let mut launch = stream.launch_builder(&gpu.encode);
-                launch
-                    .arg(&sum.own)
-                    .arg(&sum.weight)
-                    .arg(&sum.received)
-                    .arg(&sum.parts)
-                    .arg(&sum.out);
+                let mut launch = sum.launch_builder(stream, &gpu.encode);
                 // SAFETY: these are the kernel's arguments, and each CTA stays within its group.
                 unsafe { launch.arg(&residual).arg(&stale).launch(grid(sum.groups)) }.map(drop)
             }
@@ -97,13 +110,7 @@ impl Kernels {
     ) -> Result<()> {
         let outcome = match &self.gpu {
             Some(gpu) => {
-                let mut launch = stream.launch_builder(&gpu.decode);
-                launch
-                    .arg(&sum.own)
-                    .arg(&sum.weight)
-                    .arg(&sum.received)
-                    .arg(&sum.parts)
-                    .arg(&sum.out);
+                let mut launch = sum.launch_builder(stream, &gpu.decode);
                 // SAFETY: these are the kernel's arguments, and each CTA stays within its group.
                 unsafe { launch.arg(&overflowed).launch(grid(sum.groups)) }.map(drop)
             }
