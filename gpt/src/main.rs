@@ -5,6 +5,7 @@
 mod model;
 #[cfg(feature = "cuda")]
 mod parallel;
+mod recipe;
 mod team;
 mod text;
 mod train;
@@ -16,9 +17,9 @@ use std::{
 };
 
 use anyhow::Result;
-use clap::{Parser, builder::RangedU64ValueParser};
+use clap::Parser;
 
-use model::Size;
+use recipe::Recipe;
 use text::Text;
 
 /// Trains a GPT on the bytes of a text file. Start one process a GPU with torchrun, mpirun or
@@ -39,55 +40,9 @@ struct Args {
     exchange: parallel::ExchangeArgs,
 }
 
-/// What every rank must agree on.
-#[derive(Debug, clap::Args)]
-struct Recipe {
-    #[arg(long, value_enum, default_value = "tiny")]
-    size: Size,
-    #[arg(long, default_value_t = 500, value_parser = count())]
-    steps: usize,
-    /// Sequences in a step, over all ranks and micro-batches
-    #[arg(long, default_value_t = 24, value_parser = count())]
-    batch: usize,
-    /// Micro-batches that each rank adds up before it communicates
-    #[arg(long, default_value_t = 1, value_parser = count())]
-    accumulate: usize,
-    /// Tokens in a sequence [default: the most that the size allows]
-    #[arg(long, value_parser = count())]
-    context: Option<usize>,
-    /// The peak learning rate [default: one that suits the size]
-    #[arg(long, value_parser = rate)]
-    learning_rate: Option<f64>,
-    /// Decides the first weights and the order of the text, whatever the number of ranks
-    #[arg(long, default_value_t = 0)]
-    seed: u64,
-    /// Steps between lines of output
-    #[arg(long, default_value_t = 50, value_parser = count())]
-    log_every: usize,
-}
-
-impl Recipe {
-    fn context(&self) -> usize {
-        self.context.unwrap_or(self.size.shape().context)
-    }
-}
-
-fn count() -> RangedU64ValueParser<usize> {
-    RangedU64ValueParser::new().range(1..=10_000_000)
-}
-
-fn rate(text: &str) -> Result<f64, &'static str> {
-    let rate = text.parse().ok().filter(|rate| *rate > 0.0 && *rate <= 1.0);
-    rate.ok_or("give a number above 0 and at most 1, such as 3e-4")
-}
-
 fn run(args: &Args) -> Result<()> {
-    let (context, most) = (args.recipe.context(), args.recipe.size.shape().context);
-    anyhow::ensure!(
-        context <= most,
-        "--context {context} is too long: this --size allows {most}"
-    );
-    let text = Text::read(&args.text, context)?;
+    args.recipe.check()?;
+    let text = Text::read(&args.text, args.recipe.context())?;
     #[cfg(feature = "cuda")]
     if !args.cpu {
         return parallel::run(&args.recipe, &args.exchange, &text);

@@ -50,6 +50,15 @@ impl Size {
             Size::Gpt2 => 3e-4,
         }
     }
+
+    /// The most tokens in a micro-batch by default: candle keeps every activation for the backward pass.
+    pub fn tokens_at_once(self) -> usize {
+        match self {
+            Size::Tiny => 65_536,
+            Size::Small => 8192,
+            Size::Gpt2 => 2048,
+        }
+    }
 }
 
 pub struct Gpt {

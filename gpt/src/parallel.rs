@@ -12,7 +12,7 @@ use nccl::{
 use nccl_gpt::OnGpu;
 use nccl_train::{Config, Gradients, Parameter, Wire};
 
-use crate::{Recipe, model::Gpt, team::Team, text::Text, train};
+use crate::{model::Gpt, recipe::Recipe, team::Team, text::Text, train};
 
 #[derive(Debug, clap::Args)]
 pub struct ExchangeArgs {
@@ -52,7 +52,19 @@ pub fn run(recipe: &Recipe, args: &ExchangeArgs, text: &Text) -> Result<()> {
         .join()?;
     let outcome =
         Ranks::new(args, &job).and_then(|mut ranks| train::train(recipe, text, &mut ranks));
-    outcome.inspect_err(|error| job.fail(1, &format!("{error:#}")))
+    outcome
+        .map_err(advise)
+        .inspect_err(|error| job.fail(1, &format!("{error:#}")))
+}
+
+/// Says what to do about a full GPU, which candle, cuBLAS and the driver each report in their own type.
+fn advise(error: anyhow::Error) -> anyhow::Error {
+    let text = format!("{error:#}");
+    if text.contains("OUT_OF_MEMORY") || text.contains("ALLOC_FAILED") {
+        error.context("the GPU's memory is full; raise --accumulate, or lower --context or --size")
+    } else {
+        error
+    }
 }
 
 /// NCCL refuses two ranks of one host on one GPU, so this starts again with a host id of its own.

@@ -7,7 +7,7 @@ use candle_core::{DType, Tensor};
 use candle_nn::{AdamW, Optimizer, ParamsAdamW};
 use rand::{SeedableRng, rngs::StdRng};
 
-use crate::{Recipe, model::Gpt, team::Team, text::Text};
+use crate::{model::Gpt, recipe::Recipe, team::Team, text::Text};
 
 /// Batches of held-out text in the final loss.
 const HELD_OUT_BATCHES: usize = 8;
@@ -17,17 +17,12 @@ pub fn train(recipe: &Recipe, text: &Text, team: &mut impl Team) -> Result<()> {
         size,
         steps,
         batch,
-        accumulate,
         seed,
         log_every,
         ..
     } = recipe;
     let (rank, ranks, device) = (team.rank(), team.size(), team.device().clone());
-    ensure!(
-        batch % (ranks * accumulate) == 0,
-        "--batch {batch} does not divide among {ranks} rank(s) of {accumulate} micro-batch(es); try --batch {}",
-        batch.next_multiple_of(ranks * accumulate)
-    );
+    let accumulate = recipe.micro_batches(ranks)?;
     let say = |line: String| {
         if rank == 0 {
             writeln!(std::io::stdout(), "{line}")
@@ -49,7 +44,7 @@ pub fn train(recipe: &Recipe, text: &Text, team: &mut impl Team) -> Result<()> {
         .sum();
     let tokens = batch * recipe.context();
     say(format!(
-        "{count} parameters, {tokens} tokens a step, {}",
+        "{count} parameters, {tokens} tokens a step in {accumulate} micro-batch(es) a rank, {}",
         team.describe()
     ))?;
     let mut optimisers = [optimiser(&model, true)?, optimiser(&model, false)?];

@@ -1,0 +1,96 @@
+//! The flags that shape a training run.
+
+use anyhow::{Result, ensure};
+use clap::builder::RangedU64ValueParser;
+
+use crate::model::Size;
+
+/// What every rank must agree on.
+#[derive(Debug, clap::Args)]
+pub struct Recipe {
+    #[arg(long, value_enum, default_value = "tiny")]
+    pub size: Size,
+    #[arg(long, default_value_t = 500, value_parser = count())]
+    pub steps: usize,
+    /// Sequences in a step, over all ranks and micro-batches
+    #[arg(long, default_value_t = 24, value_parser = count())]
+    pub batch: usize,
+    /// Micro-batches that each rank adds up before it communicates [default: as few as keep memory modest]
+    #[arg(long, value_parser = count())]
+    accumulate: Option<usize>,
+    /// Tokens in a sequence [default: the most that the size allows]
+    #[arg(long, value_parser = count())]
+    context: Option<usize>,
+    /// The peak learning rate [default: one that suits the size]
+    #[arg(long, value_parser = rate)]
+    pub learning_rate: Option<f64>,
+    /// Decides the first weights and the order of the text, whatever the number of ranks
+    #[arg(long, default_value_t = 0)]
+    pub seed: u64,
+    /// Steps between lines of output
+    #[arg(long, default_value_t = 50, value_parser = count())]
+    pub log_every: usize,
+}
+
+impl Recipe {
+    pub fn check(&self) -> Result<()> {
+        let (context, most) = (self.context(), self.size.shape().context);
+        ensure!(
+            context <= most,
+            "--context {context} is too long: this --size allows {most}"
+        );
+        Ok(())
+    }
+
+    pub fn context(&self) -> usize {
+        self.context.unwrap_or(self.size.shape().context)
+    }
+
+    /// Into how many equal micro-batches each of `ranks` splits its share of a step.
+    pub fn micro_batches(&self, ranks: usize) -> Result<usize> {
+        let (batch, least) = (self.batch, self.accumulate.unwrap_or(1));
+        ensure!(
+            batch.is_multiple_of(ranks * least),
+            "--batch {batch} does not divide among {ranks} rank(s) of {least} micro-batch(es); try --batch {}",
+            batch.next_multiple_of(ranks * least)
+        );
+        let (share, most) = (batch / ranks, self.size.tokens_at_once() / self.context());
+        let sequences = (1..=most).rfind(|&sequences| share.is_multiple_of(sequences));
+        Ok(self.accumulate.unwrap_or(share / sequences.unwrap_or(1)))
+    }
+}
+
+fn count() -> RangedU64ValueParser<usize> {
+    RangedU64ValueParser::new().range(1..=10_000_000)
+}
+
+fn rate(text: &str) -> Result<f64, &'static str> {
+    let rate = text.parse().ok().filter(|rate| *rate > 0.0 && *rate <= 1.0);
+    rate.ok_or("give a number above 0 and at most 1, such as 3e-4")
+}
+
+#[cfg(test)]
+mod tests {
+    use clap::{Args, Command, FromArgMatches};
+
+    use super::*;
+
+    #[test]
+    fn micro_batches_are_as_few_as_fit_unless_asked_for() -> Result<()> {
+        for (flags, ranks, expected) in [
+            ("", 1, 1),
+            ("--size gpt2", 1, 12),
+            ("--size gpt2", 2, 6),
+            ("--size gpt2 --batch 14", 2, 7),
+            ("--size gpt2 --context 256", 2, 2),
+            ("--size gpt2 --accumulate 1", 2, 1),
+            ("--accumulate 4", 3, 4),
+        ] {
+            let command = Recipe::augment_args(Command::new("")).no_binary_name(true);
+            let matches = command.try_get_matches_from(flags.split_whitespace())?;
+            let found = Recipe::from_arg_matches(&matches)?.micro_batches(ranks)?;
+            assert_eq!(found, expected, "{flags} on {ranks}");
+        }
+        Ok(())
+    }
+}
