@@ -106,20 +106,14 @@ def main() -> int:
     two = losses("two ranks, plain variables", with_variables(tiny, 2))
     fp8 = losses("two ranks, FP8", with_variables([*tiny, "--wire", "fp8"], 2))
     three = losses("three ranks, mpirun", with_mpirun(tiny, 3))
-    large = [
-        *trainer,
-        "--size=gpt2",
-        "--wire=fp8",
-        "--steps=5",
-        "--log-every=1",
-        "--context=256",
-    ]
-    gpt2 = losses(
-        "GPT-2 124M, two ranks, torchrun",
-        with_torchrun([*large, "--batch=4", "--accumulate=2"], 2),
+    large = [*trainer, "--size=gpt2", "--steps=20", "--log-every=5", "--batch=8"]
+    large_one = losses("124M, one rank", output(large, {}))
+    large_two = losses("124M, two ranks, torchrun", with_torchrun(large, 2))
+    large_fp8 = losses(
+        "124M, two ranks, FP8, torchrun", with_torchrun([*large, "--wire=fp8"], 2)
     )
 
-    learned = one[-1] < 0.7 * one[0] and gpt2[-1] < gpt2[0]
+    learned = all(run[-1] < 0.7 * run[0] for run in [one, large_one, large_fp8])
     print(f"the losses {'fell' if learned else 'DID NOT FALL'}")
     checks = [
         within("two ranks against one, largest gap", two, one, EXACT_TOLERANCE),
@@ -130,6 +124,7 @@ def main() -> int:
             two[-2:],
             FP8_TOLERANCE,
         ),
+        within("124M, two ranks against one", large_two, large_one, EXACT_TOLERANCE),
     ]
     return int(not (learned and all(checks)))
 
