@@ -39,9 +39,12 @@ pub fn run(recipe: &Recipe, args: &ExchangeArgs, text: &Text) -> Result<()> {
     if args.share_gpu {
         pose_as_a_host()?;
     }
-    let job = Job::builder()
+    let flags = recipe.flags().into_iter();
+    let job = flags
+        .fold(Job::builder(), |job, (flag, value)| {
+            job.agree_on(flag, value)
+        })
         .agree_on("NCCL version", nccl::library()?.version())
-        .agree_on("set of flags", format!("{recipe:?}"))
         .agree_on(
             "text",
             format!(

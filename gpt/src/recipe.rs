@@ -23,7 +23,7 @@ pub struct Recipe {
     context: Option<usize>,
     /// The peak learning rate [default: one that suits the size]
     #[arg(long, value_parser = rate)]
-    pub learning_rate: Option<f64>,
+    learning_rate: Option<f64>,
     /// Decides the first weights and the order of the text, whatever the number of ranks
     #[arg(long, default_value_t = 0)]
     pub seed: u64,
@@ -44,6 +44,38 @@ impl Recipe {
 
     pub fn context(&self) -> usize {
         self.context.unwrap_or(self.size.shape().context)
+    }
+
+    pub fn learning_rate(&self) -> f64 {
+        self.learning_rate.unwrap_or(self.size.learning_rate())
+    }
+
+    /// Each flag with its value, for ranks to compare.
+    #[cfg(feature = "cuda")]
+    pub fn flags(&self) -> [(&'static str, String); 8] {
+        fn given(value: Option<impl ToString>) -> String {
+            value.map_or("the default".to_owned(), |value| value.to_string())
+        }
+        let Recipe {
+            size,
+            steps,
+            batch,
+            accumulate,
+            context,
+            learning_rate,
+            seed,
+            log_every,
+        } = self;
+        [
+            ("--size", format!("{size:?}").to_lowercase()),
+            ("--steps", steps.to_string()),
+            ("--batch", batch.to_string()),
+            ("--accumulate", given(*accumulate)),
+            ("--context", given(*context)),
+            ("--learning-rate", given(*learning_rate)),
+            ("--seed", seed.to_string()),
+            ("--log-every", log_every.to_string()),
+        ]
     }
 
     /// Into how many equal micro-batches each of `ranks` splits its share of a step.

@@ -67,7 +67,7 @@ pub fn train(recipe: &Recipe, text: &Text, team: &mut impl Team) -> Result<()> {
             loss = (&loss + share.detach())?;
             Ok(share.backward()?)
         })?;
-        let rate = recipe.learning_rate.unwrap_or(size.learning_rate()) * schedule(step, steps);
+        let rate = recipe.learning_rate() * schedule(step, steps);
         for optimiser in &mut optimisers {
             optimiser.set_learning_rate(rate);
             optimiser.step(&gradients)?;
