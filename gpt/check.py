@@ -125,6 +125,7 @@ def main() -> int:
             FP8_TOLERANCE,
         ),
         within("124M, two ranks against one", large_two, large_one, EXACT_TOLERANCE),
+        within("124M, FP8 against exact", large_fp8, large_two, FP8_TOLERANCE),
     ]
     return int(not (learned and all(checks)))
 
