@@ -159,3 +159,10 @@ pub(crate) enum Reducer {
     /// The factor's bytes come first in memory.
     PreMulSum(u64),
 }
+
+impl Reducer {
+    #[inline(always)]
+    pub(crate) fn scales(self) -> bool {
+        matches!(self, Self::BuiltIn(ReduceOp::Avg) | Self::PreMulSum(_))
+    }
+}

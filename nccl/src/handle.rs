@@ -9,6 +9,7 @@ use std::sync::Mutex;
 use nccl_sys::{Library, NCCL_REVOKE_DEFAULT, Version, ncclComm_t, ncclResult_t};
 
 use crate::cuda::Backoff;
+use crate::op::Detour;
 use crate::sync::lock;
 
 /// The first release with `ncclCommRevoke`.
@@ -21,6 +22,7 @@ pub(crate) struct Handle {
     pub(crate) library: &'static Library,
     /// `NCCL_COMM_BLOCKING=0` overrides the configuration; then calls finish on NCCL's own thread.
     pub(crate) non_blocking: bool,
+    pub(crate) detour: Option<Detour>,
     alive: Mutex<bool>,
 }
 
@@ -41,6 +43,7 @@ impl Handle {
             raw,
             library,
             non_blocking,
+            detour: Detour::choose(library.version(), |name| std::env::var(name).ok()),
             alive: Mutex::new(true),
         }
     }

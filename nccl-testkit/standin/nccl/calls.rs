@@ -15,6 +15,9 @@ use crate::cuda::stream::Stream;
 use crate::ffi::{Code, In, Status, lock};
 use crate::settings::settings;
 
+/// From this release NCCL may give a reduce-scatter that scales to PAT, which only sums.
+const UNSCALED_PAT: i32 = 23100;
+
 /// The arguments that these calls share. Those a call lacks are zero.
 #[derive(Clone, Copy)]
 pub struct Call {
@@ -106,6 +109,11 @@ impl Call {
             ));
         }
         operation.fault = fault::at_call(comm, self.kind.name(), comm.rank(), operation.bytes)?;
+        if self.may_use_unscaled_pat(comm)
+            && let Some(reduction) = &mut operation.reduction
+        {
+            (reduction.factor, reduction.divide) = (None, false);
+        }
         let scaled = operation
             .reduction
             .as_ref()
@@ -127,6 +135,14 @@ impl Call {
         }
         group::add_task(task);
         Ok(())
+    }
+
+    fn may_use_unscaled_pat(&self, comm: &Comm) -> bool {
+        self.kind == Kind::ReduceScatter
+            && settings().version >= UNSCALED_PAT
+            && comm.size() > 1
+            && lock(&comm.state).apart
+            && config::allows_pat(self.config)
     }
 
     fn issue(self, comm: usize) -> Status {

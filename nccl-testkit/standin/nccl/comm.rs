@@ -23,6 +23,8 @@ pub struct State {
     pub initialized: bool,
     /// Each rank's device, by its index on that rank's host.
     pub devices: Vec<u64>,
+    /// Whether each rank has a host to itself.
+    pub apart: bool,
     pub finalized: bool,
     pub suspended: bool,
     /// The connections made so far: a kind and a peer.

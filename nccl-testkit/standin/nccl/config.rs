@@ -101,8 +101,31 @@ impl Config {
 #[derive(Clone, Copy)]
 pub struct CollectiveConfig {
     header: Header,
-    tuning: [u64; 6],
+    resources: [u64; 3],
+    algorithms: In<c_char>,
+    policy_and_tag: [u64; 2],
     launch_event: usize,
+}
+
+/// Whether NCCL could choose PAT for a reduce-scatter. Its variables overrule a collective's own selection.
+pub fn allows_pat(config: In<CollectiveConfig>) -> bool {
+    let own = whole(config).filter(|_| var("NCCL_PROTO").is_none());
+    let selection = var("NCCL_ALGO").or_else(|| own?.algorithms.text());
+    let selection = selection.unwrap_or_default().to_uppercase();
+    let mut allowed = true;
+    for entry in selection.split(';').filter(|entry| !entry.is_empty()) {
+        let list = entry.trim_start_matches("REDUCESCATTER:");
+        if !list.contains(':') {
+            allowed = list.contains("PAT") != list.starts_with('^');
+        }
+    }
+    allowed
+}
+
+/// The configuration, if it has every field.
+fn whole(config: In<CollectiveConfig>) -> Option<CollectiveConfig> {
+    let header = config.cast::<Header>().get()?;
+    (header.size >= size_of::<CollectiveConfig>()).then(|| config.get())?
 }
 
 /// Checks a collective's configuration and returns its launch event, or zero.
@@ -115,11 +138,7 @@ pub fn launch_event(config: In<CollectiveConfig>) -> Result<usize, Code> {
             "ncclCollConfig_t argument not initialized via NCCL_COLLCONFIG_INITIALIZER",
         ));
     }
-    let whole = header.size >= size_of::<CollectiveConfig>();
-    Ok(whole
-        .then(|| config.get())
-        .flatten()
-        .map_or(0, |config| config.launch_event))
+    Ok(whole(config).map_or(0, |config| config.launch_event))
 }
 
 #[repr(C)]

@@ -1,5 +1,6 @@
 //! Making communicators: from a unique id, or from a parent by split, shrink or grow.
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use super::bootstrap::{self, UniqueId};
@@ -91,8 +92,10 @@ fn establish(comm: &Comm, function: &str, rank: usize, peers: Vec<Address>) -> S
             ));
         }
     }
+    let hosts: BTreeSet<_> = all.iter().map(|words| words[0]).collect();
     comm.update(|state| {
         state.initialized = true;
+        state.apart = hosts.len() == all.len();
         state.devices = all.iter().map(|words| words[1] - 1).collect();
     });
     if var("NCCL_RUNTIME_CONNECT").as_deref() == Some("0") {

@@ -231,6 +231,7 @@ impl Shared {
             stream,
             rank: self.rank,
             size: self.size,
+            detour: self.handle.detour,
         }
     }
 

@@ -8,7 +8,7 @@ use nccl_sys::{
     ncclWaitSignalDesc_t, ncclWindow_t,
 };
 
-use super::{Operation, Signature};
+use super::{Detour, Operation, Signature};
 use crate::element::Reducer;
 use crate::memory::{Claim, Region};
 use crate::{DataType, ReduceOp};
@@ -308,9 +308,12 @@ impl<'a> Call<'a> {
                     (f.ncclAllReduce)(input, output, count, ty, op, comm, stream)
                 }
                 (AllGather, _) => (f.ncclAllGather)(input, output, count, ty, comm, stream),
-                (ReduceScatter, _) => {
-                    (f.ncclReduceScatter)(input, output, count, ty, op, comm, stream)
-                }
+                (ReduceScatter, _) => match to.detour {
+                    Some(detour) if self.reducer.scales() && to.size > 1 => {
+                        detour.reduce_scatter(to, (input, output), count, self.data_type, op)
+                    }
+                    _ => (f.ncclReduceScatter)(input, output, count, ty, op, comm, stream),
+                },
                 (Broadcast, _) => (f.ncclBroadcast)(input, output, count, ty, peer, comm, stream),
                 (Reduce, _) => (f.ncclReduce)(input, output, count, ty, op, peer, comm, stream),
                 (Gather, _) => (f.ncclGather)(input, output, count, ty, peer, comm, stream),
@@ -363,4 +366,5 @@ pub(crate) struct Target<'a> {
     pub(crate) stream: &'a CudaStream,
     pub(crate) rank: usize,
     pub(crate) size: usize,
+    pub(crate) detour: Option<Detour>,
 }

@@ -2,10 +2,12 @@
 
 mod call;
 mod collectives;
+mod detour;
 mod raw;
 mod signature;
 
 pub(crate) use call::{Call, Form, ONE_SIDED, Target};
+pub(crate) use detour::Detour;
 pub use raw::RawOp;
 pub use signature::Operation;
 pub(crate) use signature::Signature;

@@ -8,6 +8,7 @@ use nccl::{
     Communicator, DataType, Element, F8E4M3, F8E5M2, Group, Op, Operation, ReduceOp, Reduction,
     View, ViewMut, bf16, f16,
 };
+use nccl_testkit::Ranks;
 
 use crate::rig::{Rig, read};
 
@@ -391,6 +392,26 @@ fn in_one_process(rig: Rig, size: usize) {
     });
 }
 
+/// Reduce-scatters that scale, between ranks that each pose as a host: where NCCL may choose PAT.
+fn scaled_scatters(ranks: Ranks) {
+    fn check<T: Number>(ranks: &[(Communicator, Arc<CudaStream>)]) {
+        for len in [1, 301, 20_001] {
+            let mut cases = Case::all(len, ranks[0].0.size());
+            // The more calls a group has, the likelier PAT is.
+            run::<T>(ranks, &cases);
+            cases.retain(|case| {
+                case.operation == ReduceScatter && matches!(case.op, None | Some(ReduceOp::Avg))
+            });
+            cases.chunks(1).for_each(|alone| run::<T>(ranks, alone));
+        }
+    }
+    ranks.share_gpu().test(|_| {
+        let ranks = [crate::rig::join(Communicator::builder())];
+        check::<i32>(&ranks);
+        check::<f32>(&ranks);
+    });
+}
+
 on_both! {
     fn one_rank(rig) {
         rig.each(1, |comm, stream| check_all(&[(comm, stream)], &[0, 1, 37, 1021], false));
@@ -425,6 +446,18 @@ on_both! {
                 run::<f32>(&ranks, &cases.filter(|case| matches!(case.op, None | Some(ReduceOp::Avg))).collect::<Vec<_>>());
             }
         });
+    }
+
+    fn a_reduce_scatter_across_hosts_scales(rig) {
+        scaled_scatters(rig.ranks(2));
+    }
+
+    fn a_reduce_scatter_scales_when_a_variable_limits_the_choice(rig) {
+        scaled_scatters(rig.ranks(3).env("NCCL_PROTO", "Simple"));
+    }
+
+    fn a_non_blocking_reduce_scatter_scales(rig) {
+        scaled_scatters(rig.ranks(2).env("NCCL_PROTO", "Simple").env("NCCL_COMM_BLOCKING", "0"));
     }
 
     fn a_non_blocking_communicator_gives_the_same_results(rig) {
