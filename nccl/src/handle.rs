@@ -8,6 +8,7 @@ use std::sync::Mutex;
 
 use nccl_sys::{Library, NCCL_REVOKE_DEFAULT, Version, ncclComm_t, ncclResult_t};
 
+use crate::comm::variable;
 use crate::cuda::Backoff;
 use crate::op::Detour;
 use crate::sync::lock;
@@ -43,7 +44,7 @@ impl Handle {
             raw,
             library,
             non_blocking,
-            detour: Detour::choose(library.version(), |name| std::env::var(name).ok()),
+            detour: Detour::choose(library.version(), variable),
             alive: Mutex::new(true),
         }
     }

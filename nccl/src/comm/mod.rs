@@ -19,7 +19,7 @@ use nccl_sys::{Library, ncclComm_t};
 pub use builder::Builder;
 pub use id::UniqueId;
 pub use lifecycle::MemoryStats;
-pub(crate) use settings::{Policy, drop_limit};
+pub(crate) use settings::{Policy, drop_limit, variable};
 pub(crate) use shared::Shared;
 
 use crate::cuda::{self, Backoff};

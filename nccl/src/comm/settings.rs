@@ -53,7 +53,7 @@ pub(super) fn switch(name: &'static str) -> Result<bool> {
 }
 
 /// A variable that is set and not blank.
-pub(super) fn variable(name: &str) -> Option<String> {
+pub(crate) fn variable(name: &str) -> Option<String> {
     let text = std::env::var_os(name)?.to_string_lossy().trim().to_owned();
     Some(text).filter(|text| !text.is_empty())
 }
